@@ -1,0 +1,144 @@
+//! The raw values that an agent reads.
+//!
+//! A counter's position is its number in a frame, and its word is its column in history: add at the end, and
+//! change neither.
+
+use std::marker::PhantomData;
+
+use crate::text::word_enum;
+
+word_enum! {
+    ProcessCounter {
+        /// User and system time of all its threads.
+        CpuMicros = "cpu_micros",
+        /// CPU time of the children that it has reaped.
+        ChildCpuMicros = "child_cpu_micros",
+        /// Time that its threads were ready to run and had no CPU.
+        WaitMicros = "wait_micros",
+        AnonBytes = "anon_bytes",
+        RssBytes = "rss_bytes",
+        SharedBytes = "shared_bytes",
+        SwapBytes = "swap_bytes",
+        MinorFaults = "minor_faults",
+        MajorFaults = "major_faults",
+        /// From storage. Like the next three, it includes reaped children.
+        ReadBytes = "read_bytes",
+        WriteBytes = "write_bytes",
+        /// Through read(2) and its kin, cached or not.
+        ReadChars = "read_chars",
+        WriteChars = "write_chars",
+        VoluntarySwitches = "voluntary_switches",
+        InvoluntarySwitches = "involuntary_switches",
+        Threads = "threads",
+        LastCpu = "last_cpu",
+    }
+}
+
+word_enum! {
+    NodeCounter {
+        Cpus = "cpus",
+        CpuUserMicros = "cpu_user_micros",
+        /// Includes interrupts.
+        CpuSystemMicros = "cpu_system_micros",
+        CpuIdleMicros = "cpu_idle_micros",
+        CpuIowaitMicros = "cpu_iowait_micros",
+        CpuStealMicros = "cpu_steal_micros",
+        ContextSwitches = "context_switches",
+        Forks = "forks",
+        /// Includes the thread that read it.
+        Runnable = "runnable",
+        Blocked = "blocked",
+        MemoryTotalBytes = "memory_total_bytes",
+        MemoryAvailableBytes = "memory_available_bytes",
+        AnonBytes = "anon_bytes",
+        CachedBytes = "cached_bytes",
+        DirtyBytes = "dirty_bytes",
+        SwapTotalBytes = "swap_total_bytes",
+        SwapFreeBytes = "swap_free_bytes",
+        PressureCpuSomeMicros = "pressure_cpu_some_micros",
+        PressureMemorySomeMicros = "pressure_memory_some_micros",
+        PressureMemoryFullMicros = "pressure_memory_full_micros",
+        PressureIoSomeMicros = "pressure_io_some_micros",
+        PressureIoFullMicros = "pressure_io_full_micros",
+        DiskReadBytes = "disk_read_bytes",
+        DiskWriteBytes = "disk_write_bytes",
+        DiskOperations = "disk_operations",
+        DiskBusyMicros = "disk_busy_micros",
+        NetworkReceiveBytes = "network_receive_bytes",
+        NetworkTransmitBytes = "network_transmit_bytes",
+        NetworkPackets = "network_packets",
+        /// Errors and drops, in both directions.
+        NetworkFaults = "network_faults",
+    }
+}
+
+impl From<ProcessCounter> for usize {
+    fn from(counter: ProcessCounter) -> usize {
+        counter as usize
+    }
+}
+
+impl From<NodeCounter> for usize {
+    fn from(counter: NodeCounter) -> usize {
+        counter as usize
+    }
+}
+
+pub type ProcessCounters = Counters<ProcessCounter, { ProcessCounter::ALL.len() }>;
+pub type NodeCounters = Counters<NodeCounter, { NodeCounter::ALL.len() }>;
+
+/// A value, or unknown, for each counter of type `C`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counters<C, const N: usize> {
+    known: u64,
+    /// Zero where unknown, so that equal knowledge compares equal.
+    values: [u64; N],
+    counter: PhantomData<C>,
+}
+
+impl<C, const N: usize> Default for Counters<C, N> {
+    fn default() -> Self {
+        Self { known: 0, values: [0; N], counter: PhantomData }
+    }
+}
+
+impl<C: Copy + Into<usize>, const N: usize> Counters<C, N> {
+    pub fn get(&self, counter: C) -> Option<u64> {
+        self.at(counter.into())
+    }
+
+    pub fn set(&mut self, counter: C, value: Option<u64>) {
+        self.set_at(counter.into(), value);
+    }
+
+    /// How far a counter rose since `before`. Unknown if either value is, or if it was reset.
+    pub fn rise(&self, before: &Self, counter: C) -> Option<u64> {
+        self.get(counter)?.checked_sub(before.get(counter)?)
+    }
+
+    pub(crate) fn known(&self) -> u64 {
+        self.known
+    }
+
+    pub(crate) fn at(&self, index: usize) -> Option<u64> {
+        (self.known >> index & 1 == 1).then(|| self.values[index])
+    }
+
+    /// A counter from a newer release is passed over.
+    pub(crate) fn set_at(&mut self, index: usize, value: Option<u64>) {
+        if let Some(slot) = self.values.get_mut(index) {
+            *slot = value.unwrap_or(0);
+            self.known = self.known & !(1 << index) | u64::from(value.is_some()) << index;
+        }
+    }
+}
+
+impl<C: Copy + Into<usize>, const N: usize> FromIterator<(C, u64)> for Counters<C, N> {
+    fn from_iter<I: IntoIterator<Item = (C, u64)>>(values: I) -> Self {
+        let mut counters = Self::default();
+        for (counter, value) in values {
+            counters.set(counter, Some(value));
+        }
+        counters
+    }
+}

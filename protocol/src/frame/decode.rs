@@ -1,0 +1,212 @@
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use prost::Message;
+
+use super::{FRAME_BYTES, VERSION, bits, wire};
+use crate::counters::{NodeCounters, ProcessCounters};
+use crate::id::NodeName;
+use crate::sample::{self, Identity, JobSample, Phase, Process, Sample};
+use crate::text::word_enum;
+use crate::units::INTERVALS;
+
+word_enum! {
+    /// Why a message was not used. The words are metric labels.
+    Skipped {
+        Unauthenticated = "unauthenticated",
+        Corrupt = "corrupt",
+        TooLarge = "too_large",
+        NewerVersion = "newer_version",
+        Repeated = "repeated",
+        OutOfOrder = "out_of_order",
+        /// It builds on a frame that this reader has not seen.
+        AwaitingFull = "awaiting_full",
+    }
+}
+
+/// One message, parsed far enough to tell whose it is.
+pub struct Part {
+    pub node: NodeName,
+    frame: wire::Frame,
+    bytes: usize,
+}
+
+impl Part {
+    pub fn parse(message: &[u8]) -> Result<Self, Skipped> {
+        if message.len() > FRAME_BYTES {
+            return Err(Skipped::TooLarge);
+        }
+        let frame = wire::Frame::decode(message).map_err(|_| Skipped::Corrupt)?;
+        if frame.version > VERSION {
+            return Err(Skipped::NewerVersion);
+        }
+        let sound = frame.version == VERSION
+            && frame.part < frame.parts
+            && INTERVALS.contains(&Duration::from_micros(frame.interval_micros));
+        let node = frame.node.parse().ok().filter(|_| sound).ok_or(Skipped::Corrupt)?;
+        Ok(Self { node, frame, bytes: message.len() })
+    }
+}
+
+/// How many earlier runs of a node's agent are remembered, to turn their stragglers away.
+const RETIRED_RUNS: usize = 8;
+
+/// Rebuilds one node's samples.
+#[derive(Default)]
+pub struct Decoder {
+    /// Run, sequence and part of the last message that was in order.
+    position: Option<(u64, u64, u32)>,
+    retired_runs: Vec<u64>,
+    assembling: Vec<Part>,
+    latest: Option<Arc<Sample>>,
+}
+
+impl Decoder {
+    /// Takes a message, and gives the sample if it was its frame's last part.
+    pub fn push(&mut self, part: Part) -> Result<Option<Arc<Sample>>, Skipped> {
+        self.advance(&part.frame)?;
+        let frame = &part.frame;
+        if frame.part == 0 {
+            self.assembling.clear();
+        }
+        let continues = self.assembling.len() == frame.part as usize
+            && self.assembling.first().is_none_or(|first| is_same_frame(&first.frame, frame));
+        let base = self.latest.as_deref().filter(|latest| {
+            latest.agent_run == frame.agent_run && latest.sequence.checked_add(1) == Some(frame.sequence)
+        });
+        if !continues || (!frame.full && base.is_none()) {
+            return Err(Skipped::AwaitingFull);
+        }
+        if self.assembling.iter().map(|held| held.bytes).sum::<usize>() + part.bytes > FRAME_BYTES {
+            self.assembling.clear();
+            return Err(Skipped::TooLarge);
+        }
+        let before = base.filter(|_| !frame.full).map_or(&[][..], |base| &base.processes);
+        let is_last = frame.part + 1 == frame.parts;
+        self.assembling.push(part);
+        if !is_last {
+            return Ok(None);
+        }
+        let sample = assemble(std::mem::take(&mut self.assembling), before).ok_or(Skipped::Corrupt)?;
+        self.latest = Some(Arc::new(sample));
+        Ok(self.latest.clone())
+    }
+
+    fn advance(&mut self, frame: &wire::Frame) -> Result<(), Skipped> {
+        if self.retired_runs.contains(&frame.agent_run) {
+            return Err(Skipped::OutOfOrder);
+        }
+        let position = (frame.agent_run, frame.sequence, frame.part);
+        match self.position {
+            Some((run, ..)) if run != frame.agent_run => {
+                self.retired_runs.insert(0, run);
+                self.retired_runs.truncate(RETIRED_RUNS);
+            }
+            Some(last) if position == last => return Err(Skipped::Repeated),
+            Some(last) if position < last => return Err(Skipped::OutOfOrder),
+            _ => {}
+        }
+        self.position = Some(position);
+        Ok(())
+    }
+}
+
+fn is_same_frame(a: &wire::Frame, b: &wire::Frame) -> bool {
+    (a.agent_run, a.sequence, a.parts, a.full) == (b.agent_run, b.sequence, b.parts, b.full)
+}
+
+/// `None` if the parts contradict themselves or `before`.
+fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
+    let Part { node, frame: head, .. } = parts.first()?;
+    let mut sample = Sample {
+        sequence: head.sequence,
+        time: Timestamp::from_microsecond(head.unix_micros).ok()?,
+        monotonic: Duration::from_micros(head.monotonic_micros),
+        counters: node_counters(head)?,
+        ..Sample::empty(node.clone(), head.agent_run, Duration::from_micros(head.interval_micros))
+    };
+    let gone: HashSet<u32> = parts.iter().flat_map(|part| part.frame.gone.iter().copied()).collect();
+    let survivor = |pid| sample::find(before, pid).filter(|_| !gone.contains(&pid));
+
+    let mut rows = Vec::new();
+    for Part { frame, .. } in parts {
+        read_rows(&frame, survivor, &mut rows)?;
+        for job in frame.jobs {
+            sample.jobs.push(job_sample(job)?);
+        }
+    }
+    if !rows.is_sorted_by(|a, b| a.identity.pid < b.identity.pid) {
+        return None;
+    }
+    let is_unchanged = |pid| !gone.contains(&pid) && sample::find(&rows, pid).is_none();
+    sample.processes = before.iter().filter(|process| is_unchanged(process.identity.pid)).cloned().collect();
+    sample.processes.append(&mut rows);
+    sample.processes.sort_by_key(|process| process.identity.pid);
+    Some(sample)
+}
+
+fn node_counters(frame: &wire::Frame) -> Option<NodeCounters> {
+    let mut counters = NodeCounters::default();
+    for (at, &value) in bits(frame.node_known).zip(&frame.node_values) {
+        counters.set_at(at, Some(value));
+    }
+    (frame.node_known.count_ones() as usize == frame.node_values.len()).then_some(counters)
+}
+
+fn read_rows<'a>(
+    frame: &wire::Frame,
+    survivor: impl Fn(u32) -> Option<&'a Process>,
+    rows: &mut Vec<Process>,
+) -> Option<()> {
+    let described: HashMap<u32, &wire::Identity> = frame.identities.iter().map(|id| (id.pid, id)).collect();
+    let mut columns: Vec<_> = frame.columns.iter().map(|column| column.values.iter()).collect();
+    let mut pid = 0u32;
+    for (row, &step) in frame.pid_steps.iter().enumerate() {
+        pid = pid.checked_add(step)?;
+        let old = survivor(pid);
+        let (known, changed) = (*frame.known.get(row)?, *frame.changed.get(row)?);
+        let mut counters = old.map_or_else(ProcessCounters::default, |old| old.counters);
+        for at in bits(counters.known() & !known) {
+            counters.set_at(at, None);
+        }
+        for at in bits(changed) {
+            counters.set_at(at, Some(*columns.get_mut(at)?.next()?));
+        }
+        let identity = match described.get(&pid) {
+            Some(described) => Arc::new(identity(described)?),
+            None => old?.identity.clone(),
+        };
+        rows.push(Process { identity, state: *frame.states.get(row)?, counters });
+    }
+    columns.iter().all(|column| column.len() == 0).then_some(())
+}
+
+fn identity(identity: &wire::Identity) -> Option<Identity> {
+    Some(Identity {
+        pid: identity.pid,
+        start_ticks: identity.start_ticks,
+        parent: identity.parent,
+        name: identity.name.clone(),
+        job: identity.job_id.as_deref().map(str::parse).transpose().ok()?,
+        rank: identity.rank,
+    })
+}
+
+fn job_sample(job: wire::Job) -> Option<JobSample> {
+    Some(JobSample {
+        id: job.id.try_into().ok()?,
+        name: job.name,
+        attempt: job.attempt,
+        phase: job.phase.parse().unwrap_or(Phase::Unknown),
+        step: job.step,
+        total: job.total,
+        advances: job.advances,
+        output_only: job.output_only,
+        quiet: Duration::from_micros(job.quiet_micros),
+        quiet_limit: job.quiet_limit_micros.map(Duration::from_micros),
+        memory_limit_bytes: job.memory_limit_bytes,
+        save_time: job.save_micros.map(Duration::from_micros),
+    })
+}

@@ -1,0 +1,136 @@
+use prost::Message;
+
+use super::{FULL_EVERY, PART_BYTES, VERSION, bits, wire};
+use crate::counters::ProcessCounter;
+use crate::sample::{self, Identity, JobSample, Process, Sample};
+use crate::units::micros;
+
+/// Turns one agent run's samples into messages.
+#[derive(Default)]
+pub struct Encoder {
+    /// What readers hold, if they hold anything.
+    sent: Option<Vec<Process>>,
+}
+
+impl Encoder {
+    /// The parts of the sample's frame, in the order in which they must be sent.
+    pub fn encode(&mut self, sample: Sample) -> Vec<Vec<u8>> {
+        let before = self.sent.take().filter(|_| !sample.sequence.is_multiple_of(FULL_EVERY));
+        let full = before.is_none();
+        let before = before.unwrap_or_default();
+
+        let mut parts = Parts::default();
+        parts.open.node_known = sample.counters.known();
+        parts.open.node_values =
+            bits(sample.counters.known()).filter_map(|at| sample.counters.at(at)).collect();
+        for job in sample.jobs.iter().map(job) {
+            parts.reserve(job.encoded_len() + FIELD_OVERHEAD).jobs.push(job);
+        }
+        for process in sample::gone(&before, &sample.processes) {
+            parts.reserve(FIELD_OVERHEAD).gone.push(process.identity.pid);
+        }
+        for (old, new) in sample::changed(&before, &sample.processes) {
+            parts.add_row(old, new);
+        }
+
+        parts.closed.push(parts.open);
+        let count = parts.closed.len() as u32;
+        let with_header = |(part, body)| wire::Frame {
+            version: VERSION,
+            node: sample.node.to_string(),
+            agent_run: sample.agent_run,
+            sequence: sample.sequence,
+            part,
+            parts: count,
+            full,
+            unix_micros: sample.time.as_microsecond(),
+            monotonic_micros: micros(sample.monotonic),
+            interval_micros: micros(sample.interval),
+            ..body
+        };
+        let messages = (0..).zip(parts.closed).map(|part| with_header(part).encode_to_vec()).collect();
+        self.sent = Some(sample.processes);
+        messages
+    }
+
+    /// Makes the next frame a full one, because the last did not reach the bus.
+    pub fn start_over(&mut self) {
+        self.sent = None;
+    }
+}
+
+/// At most this many bytes go to a field's tag and length, or to one pid or mask.
+const FIELD_OVERHEAD: usize = 5;
+
+#[derive(Default)]
+struct Parts {
+    closed: Vec<wire::Frame>,
+    open: wire::Frame,
+    open_bytes: usize,
+    last_pid: u32,
+}
+
+impl Parts {
+    /// The part that has room for `bytes` more.
+    fn reserve(&mut self, bytes: usize) -> &mut wire::Frame {
+        if self.open_bytes + bytes > PART_BYTES {
+            self.closed.push(std::mem::take(&mut self.open));
+            (self.open_bytes, self.last_pid) = (0, 0);
+        }
+        self.open_bytes += bytes;
+        &mut self.open
+    }
+
+    fn add_row(&mut self, old: Option<&Process>, new: &Process) {
+        let values = || {
+            bits(new.counters.known())
+                .filter(|&at| old.is_none_or(|old| old.counters.at(at) != new.counters.at(at)))
+                .filter_map(|at| Some((at, new.counters.at(at)?)))
+        };
+        let described = old.is_none_or(|old| old.identity != new.identity).then(|| identity(&new.identity));
+        let value_bytes: usize = values().map(|(_, value)| prost::encoding::encoded_len_varint(value)).sum();
+        self.reserve(value_bytes + described.as_ref().map_or(0, Message::encoded_len) + 4 * FIELD_OVERHEAD);
+
+        let part = &mut self.open;
+        part.identities.extend(described);
+        part.pid_steps.push(new.identity.pid - self.last_pid);
+        self.last_pid = new.identity.pid;
+        part.states.push(new.state);
+        part.known.push(new.counters.known());
+        part.columns.resize_with(ProcessCounter::ALL.len(), Default::default);
+        let mut changed = 0;
+        for (at, value) in values() {
+            changed |= 1 << at;
+            part.columns[at].values.push(value);
+        }
+        part.changed.push(changed);
+    }
+}
+
+fn identity(identity: &Identity) -> wire::Identity {
+    wire::Identity {
+        pid: identity.pid,
+        start_ticks: identity.start_ticks,
+        parent: identity.parent,
+        name: identity.name.clone(),
+        job_id: identity.job.as_ref().map(ToString::to_string),
+        rank: identity.rank,
+    }
+}
+
+fn job(job: &JobSample) -> wire::Job {
+    wire::Job {
+        id: job.id.to_string(),
+        name: job.name.clone(),
+        attempt: job.attempt,
+        phase: job.phase.to_string(),
+        step: job.step,
+        total: job.total,
+        advances: job.advances,
+        output_only: job.output_only,
+        quiet_micros: micros(job.quiet),
+        quiet_limit_micros: job.quiet_limit.map(micros),
+        memory_limit_bytes: job.memory_limit_bytes,
+        save_micros: job.save_time.map(micros),
+    }
+}

@@ -1,0 +1,34 @@
+//! Samples on the wire. `proto/frame.proto` gives the layout.
+//!
+//! Invariants:
+//! - A decoder yields a sample only if it is exactly the one that was encoded.
+//! - Every [`FULL_EVERY`]th frame stands alone, so a new reader, or one that missed a frame, waits no longer.
+//! - No message is larger than [`PART_BYTES`] by more than one row.
+
+mod decode;
+mod encode;
+#[cfg(test)]
+mod tests;
+
+pub use decode::{Decoder, Part, Skipped};
+pub use encode::Encoder;
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/relume.frame.rs"));
+}
+
+const VERSION: u32 = 1;
+pub const FULL_EVERY: u64 = 30;
+/// Half of Kafka's default limit on a message.
+const PART_BYTES: usize = 500_000;
+/// The most that the parts of one frame may add up to.
+const FRAME_BYTES: usize = 16 << 20;
+
+/// The positions of the bits that are set, rising.
+fn bits(mut mask: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(lowest)
+    })
+}

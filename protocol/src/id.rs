@@ -1,0 +1,125 @@
+//! Names of nodes, jobs, findings and actions.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// The longest id or node name, in bytes.
+const MAX_LEN: usize = 128;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a valid name: use 1 to {MAX_LEN} letters, digits, '.', '_' or '-', and no leading '.'")]
+pub struct InvalidName(String);
+
+/// Ids are safe as file names, Kafka keys and metric labels, because no other kind can be made.
+macro_rules! id_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = InvalidName;
+
+            fn try_from(text: String) -> Result<Self, InvalidName> {
+                if is_valid(&text) { Ok(Self(text)) } else { Err(InvalidName(text)) }
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidName;
+
+            fn from_str(text: &str) -> Result<Self, InvalidName> {
+                text.to_owned().try_into()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+id_type!(NodeName);
+id_type!(
+    /// Starts with the owner's uid, so that an agent can tell from the id alone who may speak for the job.
+    JobId
+);
+id_type!(FindingId);
+id_type!(ActionId);
+
+/// Whether `c` may stand in an id.
+pub fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-')
+}
+
+fn is_valid(text: &str) -> bool {
+    (1..=MAX_LEN).contains(&text.len()) && !text.starts_with('.') && text.chars().all(is_name_char)
+}
+
+impl JobId {
+    pub fn new(owner_uid: u32, unique: u64) -> Self {
+        Self(format!("u{owner_uid}-{:012x}", unique >> 16))
+    }
+
+    pub fn belongs_to(&self, uid: u32) -> bool {
+        self.0.starts_with(&format!("u{uid}-"))
+    }
+}
+
+impl FindingId {
+    /// The same evidence gives the same id, so that a replay names findings as the live collector did.
+    pub fn derive(evidence: &str) -> Self {
+        Self(format!("f-{:016x}", stable_hash(evidence.as_bytes())))
+    }
+}
+
+impl ActionId {
+    /// The id of the `count`th action of a decider whose own random number is `decider`.
+    pub fn new(decider: u64, count: u64) -> Self {
+        Self(format!("a-{:012x}-{count}", decider >> 16))
+    }
+}
+
+/// FNV-1a. The standard library's hasher may change between releases, and these values are stored.
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// A number that no other process will draw.
+pub fn random() -> u64 {
+    getrandom::u64().expect("Linux has had getrandom(2) since 3.17")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_a_folder_or_hold_markup() {
+        for bad in ["", "..", "a/b", "a b", "<b>", "a\n", &"x".repeat(129)] {
+            assert!(bad.parse::<NodeName>().is_err(), "{bad:?}");
+        }
+        assert!(serde_json::from_str::<JobId>("\"../x\"").is_err());
+        assert_eq!("gpu-01.site_a".parse::<NodeName>().unwrap().as_str(), "gpu-01.site_a");
+    }
+
+    #[test]
+    fn a_job_belongs_to_one_user() {
+        let id = JobId::new(100, u64::MAX);
+        assert!(id.belongs_to(100));
+        assert!(!id.belongs_to(10) && !id.belongs_to(1000));
+    }
+}

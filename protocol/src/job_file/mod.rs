@@ -1,0 +1,134 @@
+//! The job file: what to run, how it saves, and how it shows progress.
+
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod written;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use regex::bytes::Regex;
+
+pub use written::{Paths, Written, WrittenCheckpoint, WrittenRequest};
+
+use crate::event::Allows;
+use crate::settings_file::{SettingsError, SettingsFile};
+use crate::text::word_enum;
+
+/// Stands for the checkpoint's path in `resume` and `resume_args`.
+pub const PLACEHOLDER: &str = "{checkpoint}";
+
+/// A job with every default filled in.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub name: String,
+    /// The working directory, and where relative paths start.
+    pub folder: PathBuf,
+    pub command: Vec<String>,
+    /// The whole command of an attempt that resumes.
+    pub resume: Vec<String>,
+    pub memory_limit_bytes: Option<u64>,
+    /// Restarts in a row without progress. `None` if the job is never restarted.
+    pub max_restarts: Option<u32>,
+    /// From the TERM that ends an attempt to the KILL.
+    pub stop_timeout: Duration,
+    pub checkpoint: Option<Checkpoint>,
+    pub progress: Progress,
+    pub slurm_requeue: bool,
+}
+
+word_enum! {
+    Format {
+        Files = "files",
+        Lammps = "lammps",
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub format: Format,
+    /// Globs. With none, the job announces its checkpoints on the notify socket.
+    pub paths: Vec<String>,
+    pub request: Option<Request>,
+    pub interval: Interval,
+    /// How long plain files must be at rest.
+    pub settle: Duration,
+    /// The longest that a save may show no sign of life.
+    pub save_within: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub by: RequestBy,
+    /// The job exits after such a save.
+    pub stops: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RequestBy {
+    Signal { number: i32, to: Target },
+    Command(Vec<String>),
+    File(PathBuf),
+}
+
+word_enum! {
+    Target {
+        /// The process that `command` started.
+        Command = "command",
+        Ranks = "ranks",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interval {
+    Auto,
+    Every(Duration),
+    Never,
+}
+
+#[derive(Clone, Debug)]
+pub struct Progress {
+    pub log: Option<PathBuf>,
+    /// Matches line by line; its first group is a step count.
+    pub pattern: Option<Regex>,
+    pub total: Option<u64>,
+    /// `None` leaves it to the diagnoser to learn the job's rhythm.
+    pub stall_after: Option<Duration>,
+    /// The limit on the time to an attempt's first progress.
+    pub start_within: Option<Duration>,
+}
+
+impl Job {
+    /// Reads a job file, if there is one, lets `overrides` apply the command line, and checks the whole.
+    pub fn load(path: Option<&Path>, overrides: impl FnOnce(&mut Written)) -> Result<Self, SettingsError> {
+        let file = match path {
+            Some(path) => SettingsFile::read(path, written::EXAMPLES)?,
+            None => SettingsFile::new(Path::new("the command line"), String::new(), written::EXAMPLES),
+        };
+        let mut written: Written = file.parse()?;
+        overrides(&mut written);
+        resolve::resolve(written, path, &file)
+    }
+
+    /// The command of an attempt that resumes from `checkpoint`, or of one that starts from the beginning.
+    pub fn command_from(&self, checkpoint: Option<&str>) -> Vec<String> {
+        match checkpoint {
+            Some(path) => self.resume.iter().map(|word| word.replace(PLACEHOLDER, path)).collect(),
+            None => self.command.clone(),
+        }
+    }
+
+    pub fn request(&self) -> Option<&Request> {
+        self.checkpoint.as_ref()?.request.as_ref()
+    }
+
+    pub fn allows(&self, observe: bool) -> Allows {
+        Allows {
+            actions: !observe,
+            restart: self.max_restarts.is_some_and(|restarts| restarts > 0),
+            resume: self.checkpoint.is_some(),
+            checkpoint: self.request().is_some_and(|request| !request.stops),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Checks a written job and fills in its defaults.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+use super::written::{Paths, Written, WrittenCheckpoint, WrittenProgress, WrittenRequest};
+use super::{Checkpoint, Format, Interval, Job, PLACEHOLDER, Progress, Request, RequestBy, Target};
+use crate::settings_file::{SettingsError, SettingsFile};
+use crate::signal;
+use crate::units::{parse_duration, parse_size};
+
+type Result<T> = std::result::Result<T, SettingsError>;
+
+const MAX_NAME_BYTES: usize = 200;
+const MAX_RESTARTS: u32 = 3;
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+const SETTLE: Duration = Duration::from_millis(250);
+const SAVE_WITHIN: Duration = Duration::from_secs(1800);
+/// Start-up may take this long in a job that declares only `stall_after`.
+const START_WITHIN: Duration = Duration::from_secs(3600);
+
+/// What is usual for an application.
+#[derive(Default)]
+struct Usual {
+    paths: &'static [&'static str],
+    resume_args: &'static [&'static str],
+    pattern: Option<&'static str>,
+}
+
+fn usual(format: Format) -> Usual {
+    match format {
+        Format::Files => Usual::default(),
+        Format::Lammps => Usual {
+            paths: &["*.rst", "*restart*", "*/*.rst", "*/*restart*"],
+            resume_args: &["-var", "from", PLACEHOLDER],
+            // A thermo line: the step, then another number.
+            pattern: Some(r"^\s*(\d+)\s+[-+.\d]"),
+        },
+    }
+}
+
+fn owned(words: &[&str]) -> Vec<String> {
+    words.iter().map(|&word| word.to_owned()).collect()
+}
+
+pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Result<Job> {
+    check_command("command", &written.command, file)?;
+    let checkpoint = written.checkpoint.map(|table| checkpoint(table, file)).transpose()?;
+    let usual = usual(checkpoint.as_ref().map_or(Format::Files, |checkpoint| checkpoint.format));
+
+    let resume = match (written.resume, written.resume_args) {
+        (Some(_), Some(_)) => return Err(file.fault("resume", "give `resume` or `resume_args`, not both")),
+        (Some(_), None) if checkpoint.is_none() => return Err(needs_checkpoint("resume", file)),
+        (None, Some(_)) if checkpoint.is_none() => return Err(needs_checkpoint("resume_args", file)),
+        (Some(resume), None) => check_command("resume", &resume, file).map(|()| resume)?,
+        (None, args) => {
+            let resume = [written.command.clone(), args.unwrap_or_else(|| owned(usual.resume_args))].concat();
+            check_command("resume_args", &resume, file).map(|()| resume)?
+        }
+    };
+
+    let named_after = path.and_then(Path::file_stem).or_else(|| Path::new(&written.command[0]).file_name());
+    let name = written.name.unwrap_or_else(|| named_after.unwrap_or_default().to_string_lossy().into_owned());
+    if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
+        return Err(file.fault("name", format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no NUL")));
+    }
+
+    let folder = path.and_then(Path::parent).filter(|folder| !folder.as_os_str().is_empty());
+    let folder = folder.unwrap_or(Path::new(".")).canonicalize();
+    Ok(Job {
+        name,
+        folder: folder
+            .map_err(|error| file.fault("command", format!("its folder cannot be used: {error}")))?,
+        command: written.command,
+        resume,
+        memory_limit_bytes: file.value("memory_limit", written.memory_limit.as_deref(), parse_size)?,
+        max_restarts: written.max_restarts.or(checkpoint.is_some().then_some(MAX_RESTARTS)),
+        stop_timeout: file
+            .value("stop_timeout", written.stop_timeout.as_deref(), parse_duration)?
+            .unwrap_or(STOP_TIMEOUT),
+        checkpoint,
+        progress: progress(written.progress, &usual, file)?,
+        slurm_requeue: written.slurm.requeue,
+    })
+}
+
+fn needs_checkpoint(key: &str, file: &SettingsFile) -> SettingsError {
+    SettingsError {
+        remedy: file.fault("checkpoint", "").remedy.replace("Write it like this:", "Add"),
+        ..file.fault(key, "the job has no checkpoints to resume from")
+    }
+}
+
+fn check_command(key: &str, words: &[String], file: &SettingsFile) -> Result<()> {
+    if words.first().is_none_or(String::is_empty) {
+        Err(file.fault(key, "no program is given"))
+    } else if words.iter().any(|word| word.contains('\0')) {
+        Err(file.fault(key, "an argument holds a NUL character"))
+    } else {
+        Ok(())
+    }
+}
+
+fn is_word(text: &str, word: &str) -> bool {
+    text.trim().eq_ignore_ascii_case(word)
+}
+
+fn checkpoint(written: WrittenCheckpoint, file: &SettingsFile) -> Result<Checkpoint> {
+    let format =
+        file.value("checkpoint.format", written.format.as_deref(), str::parse)?.unwrap_or(Format::Files);
+    let paths = match written.path {
+        Some(Paths::One(path)) => vec![path],
+        Some(Paths::Several(paths)) => paths,
+        None => owned(usual(format).paths),
+    };
+    for path in &paths {
+        file.value("checkpoint.path", Some(path), |path| match glob::Pattern::new(path) {
+            Ok(_) if path.is_empty() => Err("the path is empty".to_owned()),
+            parsed => parsed.map_err(|error| format!("{path:?} is not a glob: {}", error.msg)),
+        })?;
+    }
+
+    let request = written.request.map(|table| request(table, file)).transpose()?;
+    let interval = file.value("checkpoint.interval", written.interval.as_deref(), |text| match text {
+        _ if is_word(text, "auto") => Ok(Interval::Auto),
+        _ if is_word(text, "never") => Ok(Interval::Never),
+        _ => parse_duration(text).map(Interval::Every),
+    })?;
+    let interval = match (interval.unwrap_or(Interval::Auto), &request) {
+        (Interval::Every(_), None) => {
+            let fault = file.fault("checkpoint.interval", "the job declares no way to request a checkpoint");
+            return Err(SettingsError { remedy: file.fault("checkpoint.request", "").remedy, ..fault });
+        }
+        // A save that stops the job costs a restart, so only an explicit interval asks for one.
+        (Interval::Auto, None | Some(Request { stops: true, .. })) => Interval::Never,
+        (interval, _) => interval,
+    };
+    let settle =
+        file.value("checkpoint.settle", written.settle.as_deref(), parse_duration)?.unwrap_or(SETTLE);
+    let save_within = file.value("checkpoint.save_within", written.save_within.as_deref(), parse_duration)?;
+    Ok(Checkpoint {
+        format,
+        paths,
+        request,
+        interval,
+        settle,
+        save_within: save_within.unwrap_or(SAVE_WITHIN),
+    })
+}
+
+fn request(written: WrittenRequest, file: &SettingsFile) -> Result<Request> {
+    let to = file.value("checkpoint.request.to", written.to.as_deref(), str::parse::<Target>)?;
+    let number =
+        file.value("checkpoint.request.signal", written.signal.as_deref(), signal::parse_catchable)?;
+    let by = match (number, written.command, written.file) {
+        (Some(number), None, None) => RequestBy::Signal { number, to: to.unwrap_or(Target::Command) },
+        (None, ..) if to.is_some() => {
+            return Err(file.fault("checkpoint.request.to", "`to` goes with `signal`"));
+        }
+        (None, Some(command), None) => {
+            check_command("checkpoint.request.command", &command, file)?;
+            RequestBy::Command(command)
+        }
+        (None, None, Some(path)) if !path.is_empty() => RequestBy::File(path.into()),
+        _ => {
+            return Err(file.fault("checkpoint.request", "give exactly one of `signal`, `command` and `file`"));
+        }
+    };
+    Ok(Request { by, stops: written.stops })
+}
+
+fn progress(written: WrittenProgress, usual: &Usual, file: &SettingsFile) -> Result<Progress> {
+    if written.total == Some(0) {
+        return Err(file.fault("progress.total", "the number of steps must be above zero"));
+    }
+    let declared = written.stall_after.as_deref().filter(|text| !is_word(text, "auto"));
+    let stall_after = file.value("progress.stall_after", declared, parse_duration)?;
+    let start_within =
+        file.value("progress.start_within", written.start_within.as_deref(), parse_duration)?;
+    Ok(Progress {
+        log: written.log.map(PathBuf::from),
+        pattern: file.value("progress.pattern", written.pattern.as_deref().or(usual.pattern), pattern)?,
+        total: written.total,
+        stall_after,
+        start_within: start_within.or(stall_after.map(|stall_after| stall_after.max(START_WITHIN))),
+    })
+}
+
+fn pattern(text: &str) -> std::result::Result<Regex, String> {
+    let regex = RegexBuilder::new(text).multi_line(true).crlf(true).build().map_err(|error| {
+        let message = error.to_string();
+        let cause = message.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        format!("it is not a regular expression: {cause}")
+    })?;
+    if regex.captures_len() < 2 {
+        return Err("it has no group to capture the step count".to_owned());
+    }
+    Ok(regex)
+}

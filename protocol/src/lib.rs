@@ -1,0 +1,14 @@
+//! The types that cross a wire or a disk: ids, frames, events, commands, the job file and the site's settings.
+
+pub mod command;
+pub mod config;
+pub mod counters;
+pub mod event;
+pub mod frame;
+pub mod id;
+pub mod job_file;
+pub mod sample;
+pub mod settings_file;
+pub mod signal;
+pub mod text;
+pub mod units;

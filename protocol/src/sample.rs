@@ -1,0 +1,163 @@
+//! What is known of one node at one tick. Frames, history and LDMS files all decode to this.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::counters::{NodeCounters, ProcessCounters};
+use crate::id::{JobId, NodeName};
+use crate::text::word_enum;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub node: NodeName,
+    /// Random for each start of an agent. `sequence` and `monotonic` compare only within one run.
+    pub agent_run: u64,
+    pub sequence: u64,
+    /// The node's wall clock: for people, never for rates.
+    pub time: Timestamp,
+    pub monotonic: Duration,
+    pub interval: Duration,
+    pub counters: NodeCounters,
+    /// By rising pid.
+    pub processes: Vec<Process>,
+    pub jobs: Vec<JobSample>,
+}
+
+impl Sample {
+    /// The first sample of a run, with nothing known yet.
+    pub fn empty(node: NodeName, agent_run: u64, interval: Duration) -> Self {
+        Self {
+            node,
+            agent_run,
+            sequence: 0,
+            time: Timestamp::UNIX_EPOCH,
+            monotonic: Duration::ZERO,
+            interval,
+            counters: NodeCounters::default(),
+            processes: Vec::new(),
+            jobs: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub identity: Arc<Identity>,
+    /// The kernel's letter: `R`, `S`, `D`, `T`, `Z` and so on.
+    pub state: u8,
+    pub counters: ProcessCounters,
+}
+
+impl Process {
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, b'T' | b't')
+    }
+
+    pub fn is_zombie(&self) -> bool {
+        self.state == b'Z'
+    }
+}
+
+/// Finds a pid among processes that are in rising order.
+pub fn find(processes: &[Process], pid: u32) -> Option<&Process> {
+    processes.binary_search_by_key(&pid, |process| process.identity.pid).ok().map(|index| &processes[index])
+}
+
+/// The processes of `now` that are new or differ from `before`, each with its earlier self.
+pub fn changed<'a>(
+    before: &'a [Process],
+    now: &'a [Process],
+) -> impl Iterator<Item = (Option<&'a Process>, &'a Process)> {
+    now.iter().map(|process| (same(before, process), process)).filter(|(old, new)| *old != Some(new))
+}
+
+/// The processes of `before` that `now` lacks.
+pub fn gone<'a>(before: &'a [Process], now: &'a [Process]) -> impl Iterator<Item = &'a Process> {
+    before.iter().filter(|process| same(now, process).is_none())
+}
+
+/// The same process in another sample: a reused pid is another process.
+pub fn same<'a>(processes: &'a [Process], process: &Process) -> Option<&'a Process> {
+    find(processes, process.identity.pid).filter(|other| other.identity.key() == process.identity.key())
+}
+
+/// Pid and start tick, which together name a process for as long as the node stays up.
+pub type ProcessKey = (u32, u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
+    pub pid: u32,
+    pub start_ticks: u64,
+    pub parent: u32,
+    pub name: String,
+    pub job: Option<JobId>,
+    pub rank: Option<u32>,
+}
+
+impl Identity {
+    pub fn key(&self) -> ProcessKey {
+        (self.pid, self.start_ticks)
+    }
+}
+
+word_enum! {
+    /// What an attempt is doing, as far as its runner can tell.
+    Phase {
+        /// No progress yet.
+        Starting = "starting",
+        Running = "running",
+        /// A checkpoint was requested, or is being written.
+        Saving = "saving",
+        /// Every process is stopped.
+        Suspended = "suspended",
+        /// Ending, or between attempts.
+        Stopping = "stopping",
+        /// The runner is silent, or cannot read the job's log or checkpoints.
+        Unknown = "unknown",
+    }
+}
+
+/// A runner's account of its job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobSample {
+    pub id: JobId,
+    pub name: String,
+    pub attempt: u32,
+    pub phase: Phase,
+    pub step: Option<u64>,
+    pub total: Option<u64>,
+    /// How often this attempt was seen to make progress.
+    pub advances: u64,
+    /// Mere output is all that counts as progress, which is weak evidence of a rhythm.
+    pub output_only: bool,
+    /// Time without progress. It stands still while the job saves, is suspended or cannot be observed.
+    pub quiet: Duration,
+    /// The declared limit on `quiet` in this phase.
+    pub quiet_limit: Option<Duration>,
+    pub memory_limit_bytes: Option<u64>,
+    /// The measured wait for a new checkpoint.
+    pub save_time: Option<Duration>,
+}
+
+impl JobSample {
+    /// An attempt that has shown nothing yet.
+    pub fn starting(id: JobId, name: String, attempt: u32) -> Self {
+        Self {
+            id,
+            name,
+            attempt,
+            phase: Phase::Starting,
+            step: None,
+            total: None,
+            advances: 0,
+            output_only: false,
+            quiet: Duration::ZERO,
+            quiet_limit: None,
+            memory_limit_bytes: None,
+            save_time: None,
+        }
+    }
+}
