@@ -1,0 +1,119 @@
+//! LAMMPS restart files.
+//!
+//! A file begins and ends with [`MAGIC`], and is written under its final name. With `%` in that name, LAMMPS writes
+//! a `base` file that ends with the number of rank files, and each of those ends with the magic too. Field numbers
+//! are those of LAMMPS's `lmprestart.h`.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::listing::{Match, Unreadable, gather, if_present};
+use super::{FileInfo, Set, Verdict};
+
+const MAGIC: &[u8] = b"LammpS RestartT\0";
+const VERSION: i32 = 0;
+const UNITS: i32 = 4;
+const NTIMESTEP: i32 = 5;
+const MULTIPROC: i32 = 44;
+const MPIIO: i32 = 45;
+const END: i32 = -1;
+/// Covers the header up to the step, and the base file's closing fields.
+const WINDOW_BYTES: u64 = 512;
+
+/// The path with `word` in place of the last `base` in its file name.
+fn sibling(base: &Path, word: &str) -> Option<PathBuf> {
+    let (before, after) = base.file_name()?.to_str()?.rsplit_once("base")?;
+    Some(base.with_file_name(format!("{before}{word}{after}")))
+}
+
+/// The file to look for when a user names a set as LAMMPS does.
+pub fn base_of(path: &Path) -> PathBuf {
+    path.with_file_name(path.file_name().unwrap_or_default().to_string_lossy().replace('%', "base"))
+}
+
+pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
+    let mut sets = Vec::new();
+    let mut rank_files = HashSet::new();
+    for Match { path, step, mut files } in matches {
+        if files.first().is_none_or(|file| file.path != path) {
+            continue;
+        }
+        while let Some(rank) = sibling(&path, &(files.len() - 1).to_string())
+            && gather(&rank, &mut files)?
+        {
+            rank_files.insert(rank);
+        }
+        let path = sibling(&path, "%").filter(|_| files.len() > 1).unwrap_or(path);
+        sets.push(Set { path, step, files });
+    }
+    sets.retain(|set| !rank_files.contains(&set.path));
+    Ok(sets)
+}
+
+/// The verdict, and the step that the header gives.
+pub fn inspect(set: &Set) -> Result<(Verdict, Option<u64>), Unreadable> {
+    let (main, ranks) = (&set.files[0], &set.files[1..]);
+    let head = window(main, 0)?;
+    if !head.starts_with(MAGIC) && !MAGIC.starts_with(&head) {
+        return Ok((Verdict::Foreign("it is not a LAMMPS restart file".into()), None));
+    }
+    let step = step(&head);
+    let Some(tail) = closed_tail(main)?.filter(|_| step.is_some()) else {
+        return Ok((Verdict::Torn("it lacks LAMMPS's end mark".into()), step));
+    };
+    let expected = rank_files(&tail).unwrap_or(0);
+    if ranks.len() < expected {
+        return Ok((Verdict::Torn(format!("it lacks the file of rank {}", ranks.len())), step));
+    }
+    for (rank, file) in ranks[..expected].iter().enumerate() {
+        if closed_tail(file)?.is_none() {
+            return Ok((Verdict::Torn(format!("the file of rank {rank} lacks LAMMPS's end mark")), step));
+        }
+    }
+    Ok((Verdict::Whole, step))
+}
+
+/// Empty if the file has gone or shrunk since it was listed.
+fn window(file: &FileInfo, offset: u64) -> Result<Vec<u8>, Unreadable> {
+    let mut bytes = vec![0; (file.bytes - offset).min(WINDOW_BYTES) as usize];
+    let read = File::open(&file.path).and_then(|opened| opened.read_exact_at(&mut bytes, offset));
+    match read {
+        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Ok(Vec::new()),
+        other => Ok(if_present(other, &file.path)?.map_or_else(Vec::new, |()| bytes)),
+    }
+}
+
+/// The bytes before the end mark, if there is one.
+fn closed_tail(file: &FileInfo) -> Result<Option<Vec<u8>>, Unreadable> {
+    Ok(window(file, file.bytes.saturating_sub(WINDOW_BYTES))?.strip_suffix(MAGIC).map(<[u8]>::to_vec))
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+fn step(head: &[u8]) -> Option<u64> {
+    // After the magic come the byte order and the format's revision.
+    let mut fields = head.get(MAGIC.len() + 8..)?;
+    loop {
+        match i32::from_ne_bytes(take(&mut fields)?) {
+            NTIMESTEP => return Some(u64::from_ne_bytes(take(&mut fields)?)),
+            VERSION | UNITS => {
+                let length = u32::from_ne_bytes(take(&mut fields)?);
+                fields = fields.get(length as usize..)?;
+            }
+            _ => drop(take::<4>(&mut fields)?),
+        }
+    }
+}
+
+/// Releases since 2023 have no `MPIIO` field.
+fn rank_files(tail: &[u8]) -> Option<usize> {
+    let fields: Vec<i32> = tail.as_rchunks().1.iter().map(|&field| i32::from_ne_bytes(field)).collect();
+    match fields[..] {
+        [.., MULTIPROC, count, MPIIO, _, END] | [.., MULTIPROC, count, END] => count.try_into().ok(),
+        _ => None,
+    }
+}

@@ -1,0 +1,144 @@
+//! The files that a job's globs match.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::FileInfo;
+
+/// Endings of names that writers use until they are done.
+const TEMPORARY: [&str; 5] = [".tmp", ".temp", ".part", ".partial", "~"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {path:?}: {cause}")]
+pub struct Unreadable {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+impl Unreadable {
+    pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self { path: path.to_owned(), cause }
+    }
+}
+
+/// What vanishes while it is being looked at is simply not there.
+pub fn if_present<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>, Unreadable> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some).map_err(Unreadable::at(path)),
+    }
+}
+
+/// A glob, split at its first wildcard.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Glob {
+    /// The deepest folder that it names outright.
+    pub base: PathBuf,
+    /// Below `base`.
+    rest: String,
+}
+
+impl Glob {
+    pub fn new(folder: &Path, pattern: &str) -> Self {
+        let pattern = pattern.trim_end_matches('/');
+        let literal = &pattern[..pattern.find(is_wildcard).unwrap_or(pattern.len())];
+        let (base, rest) = pattern.split_at(literal.rfind('/').map_or(0, |slash| slash + 1));
+        Self { base: folder.join(base).components().collect(), rest: rest.to_owned() }
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.rest.contains(is_wildcard)
+    }
+
+    /// The first number in the part of a match that the wildcards stand for.
+    fn step(&self, below_base: &str) -> Option<u64> {
+        let literal = &self.rest[..self.rest.find(is_wildcard)?];
+        let mut numbers = below_base.strip_prefix(literal)?.split(|c: char| !c.is_ascii_digit());
+        numbers.find(|digits| !digits.is_empty())?.parse().ok()
+    }
+
+    /// Hidden and temporary names match only a glob that spells them out.
+    fn passes_over(&self, below_base: &str) -> bool {
+        let is_hidden = |path: &str| path.split('/').any(|name| name.starts_with('.'));
+        let is_temporary =
+            |path: &str| path.split('/').any(|name| TEMPORARY.iter().any(|end| name.ends_with(end)));
+        (is_hidden(below_base) && !is_hidden(&self.rest))
+            || (is_temporary(below_base) && !is_temporary(&self.rest))
+    }
+}
+
+fn is_wildcard(c: char) -> bool {
+    matches!(c, '*' | '?' | '[')
+}
+
+/// A file or folder that a glob matched.
+#[derive(Debug)]
+pub struct Match {
+    pub path: PathBuf,
+    pub step: Option<u64>,
+    /// The file itself, or those below the folder.
+    pub(super) files: Vec<FileInfo>,
+}
+
+/// The matches of `globs`, and those of `named` that exist, by path.
+pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Match>, Unreadable> {
+    let mut steps: BTreeMap<PathBuf, Option<u64>> = named.map(|path| (path.clone(), None)).collect();
+    for glob in globs {
+        // The glob library takes a folder that it cannot look up for one that is not there.
+        if if_present(std::fs::read_dir(&glob.base), &glob.base)?.is_none() {
+            continue;
+        }
+        let pattern = format!("{}/{}", glob::Pattern::escape(&glob.base.to_string_lossy()), glob.rest);
+        let found = glob::glob(&pattern).map_err(io::Error::other).map_err(Unreadable::at(&glob.base))?;
+        for path in found {
+            let path = match path {
+                Ok(path) => path,
+                // Such as `lost+found`: what the job's user may not enter, the job did not write.
+                Err(error) if error.error().kind() == ErrorKind::PermissionDenied => continue,
+                Err(error) => return Err(Unreadable { path: error.path().to_owned(), cause: error.into() }),
+            };
+            let Some(below_base) = path.strip_prefix(&glob.base).ok().and_then(Path::to_str) else {
+                continue;
+            };
+            if !glob.passes_over(below_base) {
+                let step = glob.step(below_base);
+                steps.insert(path, step);
+            }
+        }
+    }
+    let mut matches = Vec::new();
+    for (path, step) in steps {
+        let mut files = Vec::new();
+        if gather(&path, &mut files)? {
+            matches.push(Match { path, step, files });
+        }
+    }
+    Ok(matches)
+}
+
+/// Adds the file at `path`, or those below it. False if nothing is there.
+pub(super) fn gather(path: &Path, files: &mut Vec<FileInfo>) -> Result<bool, Unreadable> {
+    let Some(metadata) = if_present(std::fs::metadata(path), path)? else { return Ok(false) };
+    if metadata.is_file() {
+        let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        let modified_nanos = nanos(metadata.mtime(), metadata.mtime_nsec());
+        files.push(FileInfo {
+            path: path.to_owned(),
+            id: (metadata.dev(), metadata.ino()),
+            bytes: metadata.len(),
+            modified_nanos,
+            touched_since: nanos(metadata.ctime(), metadata.ctime_nsec()) > modified_nanos,
+        });
+    } else if metadata.is_dir() {
+        for entry in if_present(std::fs::read_dir(path), path)?.into_iter().flatten() {
+            let below = entry.map_err(Unreadable::at(path))?.path();
+            // A link to a folder could lead round in a circle.
+            if !(below.is_symlink() && below.is_dir()) {
+                gather(&below, files)?;
+            }
+        }
+    }
+    Ok(metadata.is_file() || metadata.is_dir())
+}

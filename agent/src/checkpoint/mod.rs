@@ -1,0 +1,93 @@
+//! Finding a job's checkpoints, and telling whole ones from torn ones.
+//!
+//! Invariants:
+//! - The application's files are only ever read.
+//! - What cannot be read is unknown: it is an error here, never a torn or a missing checkpoint.
+//! - A verdict holds for one [`Fingerprint`]; a set that changes is judged again.
+//!
+//! A format is one file, with a `group` and an `inspect` function.
+
+mod files;
+mod kept;
+mod lammps;
+mod listing;
+#[cfg(test)]
+mod tests;
+mod tracker;
+pub(crate) mod watcher;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use listing::Unreadable;
+pub use tracker::{Choice, Ending, Report, Resume, Tracker};
+
+/// Device and inode.
+pub type FileId = (u64, u64);
+
+#[derive(Clone, Debug, PartialEq)]
+struct FileInfo {
+    path: PathBuf,
+    id: FileId,
+    bytes: u64,
+    modified_nanos: i128,
+    /// It was renamed, or its mode or times were set, after the last write.
+    touched_since: bool,
+}
+
+/// The files of one checkpoint.
+#[derive(Clone, Debug, PartialEq)]
+struct Set {
+    /// What the application is given to resume from.
+    path: PathBuf,
+    /// The number in its name.
+    step: Option<u64>,
+    files: Vec<FileInfo>,
+}
+
+/// One state of one set.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// From the job's folder, so that the folder can be moved.
+    path: PathBuf,
+    files: usize,
+    bytes: u64,
+    modified_micros: i64,
+}
+
+impl Set {
+    fn fingerprint(&self, folder: &Path) -> Fingerprint {
+        let modified_nanos = self.files.iter().map(|file| file.modified_nanos).max().unwrap_or(0);
+        Fingerprint {
+            path: self.path.strip_prefix(folder).unwrap_or(&self.path).to_owned(),
+            files: self.files.len(),
+            bytes: self.files.iter().map(|file| file.bytes).sum(),
+            modified_micros: (modified_nanos / 1000) as i64,
+        }
+    }
+}
+
+/// What is settled about a set. The runner's journal keeps it for later runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Whole,
+    /// Whole, by the job's own word.
+    Announced,
+    /// Given with `--from`.
+    Chosen,
+    /// Its writer died before it was finished, which its bytes do not show.
+    Torn,
+    /// It was there before `--fresh` or `--from`, or belongs to a job that has finished.
+    Excluded,
+}
+
+/// What a format says of a set.
+#[derive(Clone, Debug, PartialEq)]
+enum Verdict {
+    Whole,
+    Torn(String),
+    /// Not a checkpoint of this format at all.
+    Foreign(String),
+}

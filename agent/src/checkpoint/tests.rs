@@ -1,0 +1,231 @@
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
+
+use relume_protocol::event::What;
+use relume_protocol::job_file::{Checkpoint, Format, Interval};
+
+use super::*;
+use crate::testing::write;
+
+const ONE: &[u8] = include_bytes!("samples/one.20.rst");
+const BASE: &[u8] = include_bytes!("samples/many.20.base.rst");
+const RANKS: [&[u8]; 2] = [include_bytes!("samples/many.20.0.rst"), include_bytes!("samples/many.20.1.rst")];
+
+struct Folder {
+    root: tempfile::TempDir,
+    spec: Checkpoint,
+    tracker: Tracker,
+    now: Duration,
+}
+
+impl Folder {
+    fn new(format: Format, glob: &str) -> Self {
+        let root = tempfile::Builder::new().prefix("odd [name] ").tempdir().unwrap();
+        let spec = Checkpoint {
+            format,
+            paths: vec![glob.into()],
+            request: None,
+            interval: Interval::Never,
+            settle: Duration::from_secs(1),
+            save_within: Duration::from_secs(600),
+        };
+        let tracker = Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[]);
+        Self { root, spec, tracker, now: Duration::ZERO }
+    }
+
+    /// Each write is later than the one before, and later than now so that it does not look renamed.
+    fn write(&mut self, name: &str, bytes: impl AsRef<[u8]>) {
+        self.now += Duration::from_millis(10);
+        let path = self.root.path().join(name);
+        write(&path, bytes);
+        let file = std::fs::File::options().write(true).open(path).unwrap();
+        file.set_modified(SystemTime::now() + Duration::from_secs(100) + self.now).unwrap();
+    }
+
+    /// Whether a save is under way a second later, while the job has `open` open.
+    fn look(&mut self, open: &[&str]) -> bool {
+        self.now += Duration::from_secs(1);
+        let id = |name: &&str| {
+            self.root.path().join(name).metadata().map(|file| (file.dev(), file.ino())).unwrap()
+        };
+        let written: HashSet<FileId> = open.iter().map(id).collect();
+        self.tracker.poll(self.now, || written).unwrap()
+    }
+
+    fn save(&mut self, name: &str, bytes: impl AsRef<[u8]>) {
+        self.write(name, bytes);
+        self.look(&[]);
+        assert!(!self.look(&[]));
+    }
+
+    fn choose(&mut self, ending: Ending, doubt_last: bool) -> Option<String> {
+        let resume = self.tracker.choose(self.now, ending, doubt_last).unwrap().resume?;
+        Some(resume.path.strip_prefix(self.root.path()).unwrap().to_str().unwrap().to_owned())
+    }
+
+    fn after_kill(&mut self) -> Option<String> {
+        self.choose(Ending::Abrupt, false)
+    }
+
+    /// As a second `relume run` finds it.
+    fn reopen(&mut self) {
+        let standing =
+            |report| if let Report::Standing(set, standing) = report { Some((set, standing)) } else { None };
+        let past: Vec<_> = self.tracker.take_reports().into_iter().filter_map(standing).collect();
+        self.tracker = Tracker::new(&self.spec, self.root.path(), &self.root.path().join(".relume"), &past);
+    }
+
+    fn rejections(&mut self) -> Vec<String> {
+        let reason = |report| match report {
+            Report::Event(What::CheckpointRejected { reason, .. }) => Some(reason),
+            _ => None,
+        };
+        self.tracker.take_reports().into_iter().filter_map(reason).collect()
+    }
+}
+
+/// The sample, as if written at another step.
+fn at_step(step: u64) -> Vec<u8> {
+    [&ONE[..0x5b], &step.to_le_bytes(), &ONE[0x63..]].concat()
+}
+
+#[test]
+fn a_lammps_file_cut_at_any_length_is_passed_over() {
+    let mut folder = Folder::new(Format::Lammps, "ck/m.*.rst");
+    folder.write("ck/m.10.rst", at_step(10));
+    for length in (0..120).chain(ONE.len() - 40..ONE.len()) {
+        folder.write("ck/m.20.rst", &ONE[..length]);
+        assert_eq!(folder.after_kill().unwrap(), "ck/m.10.rst", "{length}");
+        assert_eq!(folder.rejections(), ["it lacks LAMMPS's end mark"]);
+    }
+    folder.write("ck/m.20.rst", ONE);
+    assert_eq!(folder.after_kill().unwrap(), "ck/m.20.rst");
+}
+
+#[test]
+fn lammps_files_are_ordered_by_the_step_in_their_header() {
+    let mut folder = Folder::new(Format::Lammps, "database.*");
+    folder.write("database.1", at_step(1000));
+    folder.write("database.2", at_step(900));
+    assert_eq!(folder.after_kill().unwrap(), "database.1");
+}
+
+#[test]
+fn a_lammps_set_needs_its_base_and_every_rank() {
+    for glob in ["m.*.rst", "m.*.%.rst"] {
+        let mut folder = Folder::new(Format::Lammps, glob);
+        folder.write("m.20.base.rst", BASE);
+        assert_eq!(folder.after_kill(), None);
+        folder.write("m.20.0.rst", RANKS[0]);
+        assert_eq!(folder.after_kill(), None);
+        folder.write("m.20.1.rst", &RANKS[1][..1000]);
+        assert_eq!(folder.after_kill(), None);
+        assert_eq!(folder.rejections().last().unwrap(), "the file of rank 1 lacks LAMMPS's end mark");
+        folder.write("m.20.1.rst", RANKS[1]);
+        assert_eq!(folder.after_kill().unwrap(), "m.20.%.rst");
+    }
+}
+
+#[test]
+fn plain_files_are_ordered_by_number_and_temporary_names_do_not_count() {
+    let mut folder = Folder::new(Format::Files, "ck/state-*");
+    for name in ["ck/state-1000", "ck/state-900", "ck/state-1100.tmp"] {
+        folder.write(name, "data");
+    }
+    assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), "ck/state-1000");
+}
+
+#[test]
+fn numbers_that_are_reused_are_slots_and_time_decides() {
+    let mut folder = Folder::new(Format::Files, "slot.*");
+    for name in ["slot.0", "slot.1", "slot.0"] {
+        folder.save(name, "data");
+    }
+    assert_eq!(folder.after_kill().unwrap(), "slot.0");
+}
+
+#[test]
+fn a_file_that_was_open_when_the_job_died_is_torn_in_later_runs_too() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.save("s.1", "data");
+    folder.write("s.2", "more than before");
+    assert!((0..30).all(|_| folder.look(&["s.2"])));
+    assert_eq!(folder.after_kill().unwrap(), "s.1");
+    folder.reopen();
+    assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), "s.1");
+}
+
+#[test]
+fn a_file_written_just_before_the_death_counts_unless_it_is_smaller() {
+    for (bytes, chosen) in [("data", "s.2"), ("dat", "s.1"), ("", "s.1")] {
+        let mut folder = Folder::new(Format::Files, "s.*");
+        folder.save("s.1", "data");
+        folder.write("s.2", bytes);
+        assert_eq!(folder.after_kill().unwrap(), chosen);
+    }
+}
+
+#[test]
+fn a_step_needs_a_file_from_every_rank() {
+    let mut folder = Folder::new(Format::Files, "s.*.rank*");
+    folder.write("s.1.rank0", "data");
+    folder.save("s.1.rank1", "data");
+    folder.write("s.2.rank0", "data data data");
+    assert_eq!(folder.after_kill().unwrap(), "s.1.rank0");
+}
+
+#[test]
+fn once_a_job_announces_its_checkpoints_no_other_counts() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.write("elsewhere/first/part", "data");
+    folder.tracker.announce(Path::new("elsewhere/first"));
+    folder.look(&[]);
+    folder.write("s.2", "data");
+    assert!((0..3).all(|_| folder.look(&[])));
+    assert_eq!(folder.after_kill().unwrap(), "elsewhere/first");
+    folder.reopen();
+    assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), "elsewhere/first");
+}
+
+#[test]
+fn a_checkpoint_that_fails_at_once_yields_to_the_one_before_but_never_to_none() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.save("s.1", "data");
+    folder.save("s.2", "data");
+    assert_eq!(folder.after_kill().unwrap(), "s.2");
+    assert_eq!(folder.choose(Ending::Abrupt, true).unwrap(), "s.1");
+    assert_eq!(folder.choose(Ending::Abrupt, true).unwrap(), "s.2");
+}
+
+#[test]
+fn a_file_that_is_overwritten_survives_as_a_copy() {
+    let mut folder = Folder::new(Format::Files, "state.bin");
+    folder.save("state.bin", "first");
+    folder.save("state.bin", "second");
+    folder.write("state.bin", "th");
+    let copy = folder.after_kill().unwrap();
+    assert_eq!(std::fs::read(folder.root.path().join(copy)).unwrap(), b"second");
+    assert_eq!(std::fs::read(folder.root.path().join("state.bin")).unwrap(), b"th");
+}
+
+#[test]
+fn starting_over_ignores_old_checkpoints_for_good_and_deletes_none() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.write("s.5", "old");
+    folder.write("s.9", "old");
+    folder.tracker.start_over(Some(Path::new("s.5"))).unwrap();
+    folder.reopen();
+    assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), "s.5");
+    folder.save("s.6", "new");
+    assert_eq!(folder.after_kill().unwrap(), "s.6");
+    assert!(folder.root.path().join("s.9").exists());
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_unknown_and_not_empty() {
+    let mut folder = Folder::new(Format::Files, "ck/s.*");
+    assert_eq!(folder.after_kill(), None);
+    std::os::unix::fs::symlink("ck", folder.root.path().join("ck")).unwrap();
+    assert!(folder.tracker.choose(Duration::ZERO, Ending::Abrupt, false).is_err());
+}

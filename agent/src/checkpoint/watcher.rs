@@ -1,0 +1,207 @@
+//! Runs a [`Tracker`] on a thread of its own, so that a file system that stalls holds up nothing else.
+//!
+//! Polling is the truth, since inotify sees nothing that another host writes. inotify only hurries the next look.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+use super::{Choice, Ending, Report, Tracker};
+use crate::runner::family::Family;
+use crate::wake::Wake;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// While a save is under way or asked for, and the least time between two looks.
+const HURRIED: Duration = Duration::from_millis(50);
+/// A look at a large folder is followed by a rest this many times as long.
+const REST: u32 = 500;
+const HURRIED_REST: u32 = 20;
+const LONGEST_REST: Duration = Duration::from_secs(60);
+/// A look that takes longer than this is a stalled file system.
+const STALLED: Duration = Duration::from_secs(1);
+
+pub enum Ask {
+    /// An attempt has started.
+    Watch,
+    /// A save was requested.
+    Expect,
+    Announce(PathBuf),
+    /// Stops the watching, and is answered by [`Told::Chosen`].
+    Choose {
+        ending: Ending,
+        doubt_last: bool,
+    },
+}
+
+pub enum Told {
+    Report(Report),
+    Chosen(Result<Choice, String>),
+}
+
+/// What the checkpoint folder says of the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Activity {
+    #[default]
+    Idle,
+    Saving,
+    Unknown,
+}
+
+#[derive(Default)]
+struct Shared {
+    activity: Activity,
+    looking_since: Option<Instant>,
+}
+
+pub struct Watcher {
+    asks: Sender<Ask>,
+    wake: Wake,
+    shared: Arc<Mutex<Shared>>,
+}
+
+impl Watcher {
+    pub fn start(
+        tracker: Tracker,
+        family: Family,
+        tell: impl Fn(Told) + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let (asks, inbox) = channel();
+        let watcher = Self { asks, wake: Wake::new()?, shared: Arc::default() };
+        let mut thread = Thread {
+            tracker,
+            family,
+            shared: watcher.shared.clone(),
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            watched: HashMap::new(),
+            started: Instant::now(),
+        };
+        let wake = watcher.wake.clone();
+        crate::spawn("checkpoints", move || thread.run(&inbox, &wake, tell));
+        Ok(watcher)
+    }
+
+    pub fn ask(&self, ask: Ask) {
+        // The thread ends only after this sender is dropped.
+        let _ = self.asks.send(ask);
+        self.wake.ring();
+    }
+
+    pub fn activity(&self) -> Activity {
+        let shared = crate::lock(&self.shared);
+        let is_stalled = shared.looking_since.is_some_and(|since| since.elapsed() > STALLED);
+        if is_stalled { Activity::Unknown } else { shared.activity }
+    }
+}
+
+struct Thread {
+    tracker: Tracker,
+    family: Family,
+    shared: Arc<Mutex<Shared>>,
+    /// `None` where the user has run out of instances.
+    inotify: Option<OwnedFd>,
+    watched: HashMap<i32, PathBuf>,
+    started: Instant,
+}
+
+impl Thread {
+    fn run(&mut self, inbox: &Receiver<Ask>, wake: &Wake, tell: impl Fn(Told)) {
+        let mut is_watching = false;
+        let mut expected_until = Instant::now();
+        loop {
+            let mut choose = None;
+            loop {
+                match inbox.try_recv() {
+                    Ok(Ask::Watch) => is_watching = true,
+                    Ok(Ask::Expect) => expected_until = Instant::now() + 5 * PERIOD,
+                    Ok(Ask::Announce(path)) => self.tracker.announce(&path),
+                    Ok(Ask::Choose { ending, doubt_last }) => choose = Some((ending, doubt_last)),
+                    Err(TryRecvError::Empty) => break,
+                    Err(TryRecvError::Disconnected) => return,
+                }
+            }
+            self.read_inotify();
+            let mut chosen = None;
+            let mut cost = Duration::ZERO;
+            if let Some((ending, doubt_last)) = choose {
+                is_watching = false;
+                chosen = Some(self.tracker.choose(self.started.elapsed(), ending, doubt_last));
+                *crate::lock(&self.shared) = Shared::default();
+            } else if is_watching {
+                cost = self.look();
+            }
+            self.tracker.take_reports().into_iter().map(Told::Report).for_each(&tell);
+            if let Some(chosen) = chosen {
+                tell(Told::Chosen(chosen.map_err(|error| error.to_string())));
+            }
+
+            let is_hurried =
+                crate::lock(&self.shared).activity == Activity::Saving || Instant::now() < expected_until;
+            let least = HURRIED.max(cost * HURRIED_REST).min(LONGEST_REST);
+            if !is_watching {
+                wake.wait(None, None);
+            } else if !wake.wait(None, Some(least)) && !is_hurried {
+                let rest = PERIOD.max(cost * REST).min(LONGEST_REST);
+                wake.wait(self.inotify.as_ref(), Some(rest.saturating_sub(least)));
+            }
+        }
+    }
+
+    /// Returns the CPU time that the look took.
+    fn look(&mut self) -> Duration {
+        let cpu_time =
+            || Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime));
+        let before = cpu_time().unwrap_or_default();
+        crate::lock(&self.shared).looking_since = Some(Instant::now());
+        self.watch_folders();
+        let polled = self.tracker.poll(self.started.elapsed(), || self.family.files_being_written());
+        let mut shared = crate::lock(&self.shared);
+        let activity = match polled {
+            Ok(true) => Activity::Saving,
+            Ok(false) => Activity::Idle,
+            Err(error) => {
+                if shared.activity != Activity::Unknown {
+                    tracing::warn!("{error}; the job runs on, and counts as neither saved nor hung");
+                }
+                Activity::Unknown
+            }
+        };
+        *shared = Shared { activity, looking_since: None };
+        cpu_time().unwrap_or_default().saturating_sub(before)
+    }
+
+    /// The job may make its folder at any time, and watching one twice does no harm.
+    fn watch_folders(&mut self) {
+        let Some(inotify) = &self.inotify else { return };
+        for folder in self.tracker.folders() {
+            let changes = WatchFlags::CREATE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
+            if let Ok(watch) = inotify::add_watch(inotify, folder, changes) {
+                self.watched.entry(watch).or_insert_with(|| folder.to_owned());
+            }
+        }
+    }
+
+    fn read_inotify(&mut self) {
+        let Some(inotify) = &self.inotify else { return };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        while let Ok(event) = reader.next() {
+            let (Some(folder), Some(name)) = (self.watched.get(&event.wd()), event.file_name()) else {
+                continue;
+            };
+            let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+            if event.events().contains(ReadFlags::MOVED_TO) {
+                self.tracker.renamed.insert(path);
+            } else {
+                self.tracker.renamed.remove(&path);
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! All that touches a host: the sampler, the agent that ships its frames, and the runner of one job.
+
+pub mod checkpoint;
+pub mod daemon;
+mod progress;
+pub mod runner;
+pub mod sampler;
+pub mod socket;
+#[cfg(test)]
+mod testing;
+mod wake;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use relume_protocol::id::{NodeName, is_name_char};
+
+/// This host's name, as a node's.
+pub fn host_name() -> NodeName {
+    let name = rustix::system::uname().nodename().to_string_lossy().replace(|c| !is_name_char(c), "-");
+    name.parse().or_else(|_| "localhost".parse()).expect("the fallback is a valid name")
+}
+
+/// Starts a named thread.
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::thread::JoinHandle<T> {
+    std::thread::Builder::new().name(name.to_owned()).spawn(work).expect("the system has room for a thread")
+}
+
+/// A panic on one thread must not take the job's runner down with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,116 @@
+//! Passes a job's output through, byte for byte, and shows it to a [`Scanner`] on the way.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::process::Command;
+use std::thread::JoinHandle;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios;
+
+use super::Scanner;
+use crate::wake::Wake;
+
+pub struct Output {
+    pumps: Vec<(Wake, JoinHandle<()>)>,
+}
+
+impl Output {
+    /// Sets the command's standard output and error. Programs hold their output back in blocks unless it goes to a
+    /// terminal, so the job gets one where relume has one, and for its standard output if `line_by_line`.
+    pub fn connect(command: &mut Command, scanner: &Scanner, line_by_line: bool) -> io::Result<Self> {
+        let mut output = Self { pumps: Vec::new() };
+        let (stdout, stderr) = (rustix::stdio::stdout(), rustix::stdio::stderr());
+        let job_stdout = output.pump_to(stdout, scanner, line_by_line)?;
+        // Two channels into one file would mix up the order of its lines.
+        let job_stderr = if is_same_file(stdout, stderr) {
+            job_stdout.try_clone()?
+        } else {
+            output.pump_to(stderr, scanner, false)?
+        };
+        command.stdout(job_stdout).stderr(job_stderr);
+        Ok(output)
+    }
+
+    /// Returns the job's end of a new channel.
+    fn pump_to(
+        &mut self,
+        sink: BorrowedFd<'static>,
+        scanner: &Scanner,
+        as_terminal: bool,
+    ) -> io::Result<OwnedFd> {
+        let (ours, theirs) = match (as_terminal || sink.is_terminal()).then(|| terminal(sink)) {
+            Some(Ok(ends)) => ends,
+            _ => rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?,
+        };
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        let finish = Wake::new()?;
+        let (scanner, wake) = (scanner.clone(), finish.clone());
+        self.pumps.push((finish, crate::spawn("output", move || pump(&ours, sink, scanner, &wake))));
+        Ok(theirs)
+    }
+}
+
+/// Waits until all that the job wrote has been passed on.
+impl Drop for Output {
+    fn drop(&mut self) {
+        for (finish, pump) in self.pumps.drain(..) {
+            finish.ring();
+            let _ = pump.join();
+        }
+    }
+}
+
+fn is_same_file(a: BorrowedFd, b: BorrowedFd) -> bool {
+    let id = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
+    id(a).is_some() && id(a) == id(b)
+}
+
+/// A pseudo-terminal that changes no byte, of the same size as `like`.
+fn terminal(like: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    let mut settings = termios::tcgetattr(&theirs)?;
+    settings.make_raw();
+    termios::tcsetattr(&theirs, termios::OptionalActions::Now, &settings)?;
+    if let Ok(size) = termios::tcgetwinsize(like) {
+        termios::tcsetwinsize(&theirs, size)?;
+    }
+    Ok((ours, theirs))
+}
+
+fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake) {
+    let mut buffer = vec![0; 128 << 10];
+    let mut is_finishing = false;
+    loop {
+        match rustix::io::read(source, &mut buffer[..]) {
+            Ok(length @ 1..) => {
+                scanner.feed(&buffer[..length]);
+                // A job that waits for whoever reads our output is not hung.
+                scanner.set_unreadable(true);
+                pass_on(sink, &buffer[..length]);
+                scanner.set_unreadable(false);
+            }
+            Err(Errno::AGAIN) if !is_finishing => is_finishing = finish.wait(Some(source), None),
+            Err(Errno::INTR) => {}
+            // A terminal ends with EIO.
+            Ok(0) | Err(_) => return,
+        }
+    }
+}
+
+/// If nobody takes our output any more, it is dropped and the job runs on.
+fn pass_on(sink: BorrowedFd, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        match rustix::io::write(sink, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None)),
+            Err(Errno::INTR) => {}
+            Err(_) => return,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The processes of the current attempt.
+//!
+//! The runner is their subreaper, so none can leave by forking twice: they are exactly its descendants, less those
+//! that it had before it started the job, such as the `tee` of a shell's process substitution.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::Duration;
+
+use relume_protocol::id::JobId;
+use relume_protocol::job_file::Target;
+use relume_protocol::sample::ProcessKey;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal};
+
+use crate::checkpoint::FileId;
+use crate::sampler::environ::{self, Environs};
+use crate::sampler::procfs::{Proc, Stat, fields};
+
+/// How long a read of environments may take.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub pid: u32,
+    pub stat: Stat,
+}
+
+#[derive(Clone)]
+pub struct Family {
+    strangers: HashSet<ProcessKey>,
+}
+
+fn everyone() -> Vec<Member> {
+    let mut proc = Proc::host();
+    proc.numbered("").into_iter().filter_map(|pid| Some(Member { pid, stat: proc.stat(pid)? })).collect()
+}
+
+impl Family {
+    pub fn found() -> io::Result<Self> {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let before = Self { strangers: HashSet::new() }.members();
+        Ok(Self { strangers: before.iter().map(|member| (member.pid, member.stat.start_ticks)).collect() })
+    }
+
+    /// Parents come before their children. Zombies are among them until they are reaped.
+    pub fn members(&self) -> Vec<Member> {
+        let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
+        for member in
+            everyone().into_iter().filter(|m| !self.strangers.contains(&(m.pid, m.stat.start_ticks)))
+        {
+            children.entry(member.stat.parent).or_default().push(member);
+        }
+        let mut members = children.remove(&std::process::id()).unwrap_or_default();
+        let mut next = 0;
+        while let Some(member) = members.get(next) {
+            members.extend(children.remove(&member.pid).unwrap_or_default());
+            next += 1;
+        }
+        members
+    }
+
+    /// Whether every process is stopped, as after Ctrl-Z or `scontrol suspend`.
+    pub fn is_suspended(&self, root: u32) -> bool {
+        let is_stopped = |stat: &Stat| matches!(stat.state, b'T' | b't');
+        Proc::host().stat(root).is_some_and(|stat| is_stopped(&stat))
+            && self.members().iter().all(|member| is_stopped(&member.stat) || member.stat.state == b'Z')
+    }
+
+    pub fn files_being_written(&self) -> HashSet<FileId> {
+        let mut files = HashSet::new();
+        for member in self.members() {
+            for link in std::fs::read_dir(format!("/proc/{}/fd", member.pid)).into_iter().flatten().flatten()
+            {
+                // The link's own mode tells how the file was opened.
+                let is_written = link.metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
+                if is_written && let Ok(file) = std::fs::metadata(link.path()) {
+                    files.insert((file.dev(), file.ino()));
+                }
+            }
+        }
+        files
+    }
+
+    /// The processes that a request for a checkpoint goes to. Children inherit a rank; the topmost holder is it.
+    pub fn addressees(&self, root: u32, to: Target) -> Vec<Member> {
+        let mut members = self.members();
+        members.retain(|member| member.stat.state != b'Z');
+        if to == Target::Command {
+            members.retain(|member| member.pid == root);
+            return members;
+        }
+        let pids = members.iter().map(|member| member.pid);
+        let ranks: HashMap<u32, Option<u32>> =
+            Environs::new(Proc::host().root()).ask_all(pids, PATIENCE, environ::rank).into_iter().collect();
+        let rank = |pid| ranks.get(&pid).copied().flatten();
+        members.retain(|member| rank(member.pid).is_some() && rank(member.pid) != rank(member.stat.parent));
+        // A launcher has a rank of its own where it was itself started by one, as in a Slurm script.
+        let launchers: HashSet<u32> = members.iter().map(|member| member.stat.parent).collect();
+        members.retain(|member| !launchers.contains(&member.pid));
+        members
+    }
+}
+
+/// This user's processes that an earlier runner of the job left behind when it was killed.
+pub fn orphans_of(job: &JobId) -> Vec<Member> {
+    let uid = rustix::process::geteuid().as_raw();
+    let mut members = everyone();
+    let is_ours =
+        |pid: u32| std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == uid);
+    members.retain(|member| member.pid != std::process::id() && is_ours(member.pid));
+    let job = job.clone();
+    let is_the_jobs =
+        move |text: &[u8]| environ::variable(text, "RELUME_JOB_ID") == Some(job.as_str().as_bytes());
+    let answers =
+        Environs::new(Proc::host().root()).ask_all(members.iter().map(|m| m.pid), PATIENCE, is_the_jobs);
+    members.retain(|member| answers.contains(&(member.pid, true)));
+    members
+}
+
+impl Member {
+    /// Whether the process catches the signal, or blocks it as one does to wait for it.
+    pub fn handles(&self, signal: i32) -> bool {
+        let mut proc = Proc::host();
+        let status = proc.read(&format!("{}/status", self.pid)).unwrap_or_default();
+        let mask = |word: &[u8]| u128::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
+        let [caught, blocked] =
+            fields(status, ["SigCgt:", "SigBlk:"]).map(|word| word.and_then(mask).unwrap_or(0));
+        // A shell blocks every signal for a moment around a fork, which says nothing of what it handles.
+        let blocks_everything = blocked.count_ones() > 28;
+        (caught | if blocks_everything { 0 } else { blocked }) >> (signal - 1) & 1 == 1
+    }
+
+    /// Signals this very process, and never another that has taken its pid since.
+    pub fn signal(&self, signal: i32) {
+        let (Some(pid), Some(signal)) = (Pid::from_raw(self.pid as i32), Signal::from_named_raw(signal))
+        else {
+            return;
+        };
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty());
+        if Proc::host().stat(self.pid).is_none_or(|stat| stat.start_ticks != self.stat.start_ticks) {
+            return;
+        }
+        let sent = match pidfd {
+            Ok(pidfd) => rustix::process::pidfd_send_signal(pidfd, signal),
+            // Kernels before 5.3, and sandboxes that forbid the call.
+            Err(_) => rustix::process::kill_process(pid, signal),
+        };
+        if let Err(error) = sent
+            && error != Errno::SRCH
+        {
+            tracing::debug!(pid = self.pid, %error, "cannot signal a process");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! When a job that keeps failing is tried again, and when it is not.
+
+use std::time::Duration;
+
+use crate::checkpoint::Resume;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+pub struct Budget {
+    /// Restarts since the job last got further.
+    spent: u32,
+    /// The furthest step that an attempt resumed from or, in a job without checkpoints, reached.
+    furthest: Option<u64>,
+    /// Where the attempt before ended.
+    last_step: Option<u64>,
+}
+
+impl Budget {
+    pub fn start_from(&mut self, resume: Option<&Resume>) {
+        self.furthest = self.furthest.max(resume.and_then(|resume| resume.step));
+    }
+
+    /// Takes note of an attempt that ended at `step` and left `resume`. Only work that the next attempt keeps is
+    /// progress, and none is if the job failed just where it did before.
+    pub fn account(&mut self, has_checkpoints: bool, step: Option<u64>, resume: Option<&Resume>) {
+        let failed_as_before =
+            std::mem::replace(&mut self.last_step, step).is_some_and(|last| Some(last) == step);
+        let reached = if has_checkpoints { resume.and_then(|resume| resume.step) } else { step };
+        let got_further = match reached {
+            Some(_) => reached > self.furthest,
+            None => resume.is_some_and(|resume| resume.is_new),
+        };
+        self.furthest = self.furthest.max(reached);
+        if got_further && !failed_as_before {
+            self.spent = 0;
+        }
+    }
+
+    /// The wait before the next restart, or `None` if `limit` restarts in a row have made no progress.
+    pub fn spend(&mut self, limit: u32) -> Option<Duration> {
+        let backoff = match self.spent {
+            spent if spent >= limit => return None,
+            0 => Duration::ZERO,
+            spent => FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(spent - 1)).min(LONGEST_BACKOFF),
+        };
+        self.spent += 1;
+        Some(backoff)
+    }
+}

@@ -1,0 +1,164 @@
+//! While an attempt runs: saves, stalls, and the controller's orders.
+
+use std::time::Duration;
+
+use relume_protocol::event::{Action, ActionKind, Actor, Outcome, Reason, What};
+use relume_protocol::id::ActionId;
+use relume_protocol::units::span;
+
+use super::{Effect, Life, Observation, SHORT_GRACE, Save, Stage};
+
+/// After a stall whose restart could not be recorded.
+const STALL_RETRY: Duration = Duration::from_secs(60);
+
+impl Life {
+    /// A restart that the runner decides on itself.
+    pub(super) fn own_restart(&mut self, reason: Reason, detail: String) -> Action {
+        self.actions += 1;
+        Action {
+            id: ActionId::new(self.settings.random, self.actions),
+            action: ActionKind::Restart,
+            node: self.settings.node.clone(),
+            finding: None,
+            actor: Actor::Runner,
+            reason,
+            detail,
+            save_within_ms: None,
+        }
+    }
+
+    pub(super) fn next_periodic_save(&self) -> Option<Duration> {
+        let is_free = !self.settings.observe && self.attempt.asked_to_stop.is_none();
+        self.saves.next_due(self.settings.job.checkpoint.as_ref()?).filter(|_| is_free)
+    }
+
+    pub(super) fn tend(&mut self, now: Duration, seen: Observation) {
+        if let Some(save) = &mut self.save
+            && now >= save.deadline
+        {
+            if seen.is_saving {
+                save.deadline = now + SHORT_GRACE;
+            } else {
+                self.request_failed(None, "no new checkpoint was whole in time".into());
+            }
+        }
+        let stop_timeout = self.settings.job.stop_timeout;
+        let should_have_stopped = self.attempt.asked_to_stop.is_some_and(|since| now >= since + stop_timeout);
+        let is_stalled =
+            seen.quiet_limit.is_some_and(|limit| seen.quiet >= limit + self.settings.stall_grace);
+
+        if should_have_stopped && self.restart.is_some() {
+            self.stop(now, stop_timeout);
+        } else if is_stalled && self.may_restart() && now >= self.attempt.stall_retry_at {
+            self.attempt.stall_retry_at = now + STALL_RETRY;
+            let action = self.own_restart(Reason::Stall, format!("no progress for {}", span(seen.quiet)));
+            self.effects.push(Effect::Begin(action));
+        } else if self.save.is_none() && self.next_periodic_save().is_some_and(|due| now >= due) {
+            let spec = self.settings.job.checkpoint.as_ref();
+            let within = spec.map(|spec| self.saves.deadline(spec)).unwrap_or_default();
+            self.await_save(now, within, None);
+        }
+    }
+
+    pub(super) fn may_restart(&self) -> bool {
+        let allows = self.settings.job.allows(self.settings.observe);
+        allows.actions && allows.restart
+    }
+
+    pub(super) fn order(&mut self, now: Duration, action: Action, attempt: u32, recorded: bool) {
+        if action.actor == Actor::Runner && self.stage == Stage::Starting {
+            return self.restart_recorded(now, action, recorded);
+        }
+        if let Some((reason, detail)) = self.objection(&action, attempt, recorded) {
+            return self.record(What::withheld(action, reason, detail));
+        }
+        match action.save_within() {
+            Some(within) => self.await_save(now, within, Some(action)),
+            None => {
+                self.abandon_save("the job is being restarted");
+                self.restart = Some(action);
+                self.stop(now, SHORT_GRACE);
+            }
+        }
+    }
+
+    /// The runner checks an order against the job's own settings, whoever gave it.
+    fn objection(&self, action: &Action, attempt: u32, recorded: bool) -> Option<(Reason, &'static str)> {
+        let allows = self.settings.job.allows(self.settings.observe);
+        let saves_first = action.save_within().is_some();
+        let is_busy =
+            self.restart.is_some() || (saves_first && self.save.as_ref().is_some_and(|s| s.action.is_some()));
+        Some(match action.action {
+            _ if !recorded => (Reason::NotRecorded, "the job's journal cannot be written"),
+            _ if !allows.actions => (Reason::ObserveMode, "the job runs under --observe"),
+            _ if attempt != self.attempt_number || self.stage != Stage::Running => {
+                (Reason::StaleAttempt, "that attempt is over")
+            }
+            _ if is_busy => (Reason::Busy, "another action is under way"),
+            ActionKind::Checkpoint if !allows.checkpoint || !saves_first => {
+                (Reason::NoRequest, "the job cannot be asked to save and carry on")
+            }
+            ActionKind::Restart if saves_first && !allows.resume => {
+                (Reason::NoCheckpoint, "the job has no checkpoints")
+            }
+            ActionKind::Restart if !saves_first && !allows.restart => {
+                (Reason::NotRestartable, "the job's settings allow no restart")
+            }
+            _ => return None,
+        })
+    }
+
+    /// Asks for a save, unless one is asked for already. A job that cannot be asked saves in its own time.
+    fn await_save(&mut self, now: Duration, within: Duration, action: Option<Action>) {
+        let request = self.settings.job.request().map(|request| request.stops);
+        if let (Some(stops), None) = (request, &self.save) {
+            self.saves.requested(now);
+            self.attempt.asked_to_stop = stops.then_some(now);
+            self.effects.push(Effect::Request);
+        }
+        self.save = Some(Save { deadline: now + within, was_requested: request.is_some(), action });
+    }
+
+    pub(super) fn checkpointed(&mut self, now: Duration) {
+        self.attempt.has_checkpointed = true;
+        let save = self.save.take();
+        self.saves.completed(now, save.as_ref().is_some_and(|save| save.was_requested));
+        match save.and_then(|save| save.action) {
+            Some(action) if action.action == ActionKind::Checkpoint => {
+                self.record(What::finished(action, Outcome::Succeeded, "a new checkpoint is whole"));
+            }
+            Some(action) if self.attempt.asked_to_stop.is_some() => {
+                self.restart = Some(action);
+                self.attempt.asked_to_stop = Some(now);
+            }
+            Some(action) if self.stage == Stage::Running => {
+                self.restart = Some(action);
+                self.stop(now, self.settings.job.stop_timeout);
+            }
+            // The job has ended by itself meanwhile, and is dealt with as such.
+            Some(action) => {
+                self.record(What::finished(action, Outcome::Cancelled, "the attempt ended first"))
+            }
+            None => {}
+        }
+    }
+
+    /// A save that fails leaves the job running as it is.
+    pub(super) fn request_failed(&mut self, withheld: Option<Reason>, cause: String) {
+        let Some(save) = self.save.take() else { return };
+        if withheld.is_some() {
+            self.attempt.asked_to_stop = None;
+        }
+        match (save.action, withheld) {
+            (Some(action), Some(reason)) => self.record(What::withheld(action, reason, cause)),
+            (Some(action), None) => self.record(What::finished(action, Outcome::Failed, cause)),
+            (None, _) => self.effects.push(Effect::Warn(format!("a periodic save failed: {cause}"))),
+        }
+    }
+
+    pub(super) fn abandon_save(&mut self, why: &str) {
+        if let Some(action) = self.save.take().and_then(|save| save.action) {
+            self.record(What::finished(action, Outcome::Failed, why));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Between attempts: whether the job goes on, from which checkpoint, and after how long.
+
+use std::time::Duration;
+
+use relume_protocol::event::{Action, Outcome, Reason, What};
+
+use super::{Effect, Exit, Life, Stage};
+use crate::checkpoint::{Choice, Ending};
+
+/// An attempt that fails this soon, with nothing to show, may have choked on its checkpoint.
+const AT_ONCE: Duration = Duration::from_secs(60);
+const CHOOSE_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// How long a job that is over waits for a last look at its checkpoints.
+const LAST_LOOK: Duration = Duration::from_secs(5);
+
+impl Life {
+    pub(super) fn emptied(&mut self, now: Duration, step: Option<u64>, has_moved: bool) {
+        let (Stage::Ending { .. }, Some(exit)) = (self.stage, self.attempt.exit) else { return };
+        self.attempt.step = step;
+        self.record(exit.event(step));
+
+        let failed_at_once = exit.is_own_fault()
+            && !(has_moved || self.attempt.has_checkpointed)
+            && self.restart.is_none()
+            && now - self.attempt.started < AT_ONCE;
+        self.instant_failures = if failed_at_once { self.instant_failures + 1 } else { 0 };
+        let chances = self.resume.as_ref().map(|resume| if resume.is_proven { 2 } else { 1 });
+        let doubt_last = self.goes_on() && chances.is_some_and(|chances| self.instant_failures >= chances);
+        if doubt_last {
+            self.instant_failures = 0;
+        }
+        self.stage = Stage::Choosing { since: now, retry_at: None };
+        self.effects.push(Effect::Choose { ending: self.ending(), doubt_last });
+    }
+
+    fn ending(&self) -> Ending {
+        let stopped_itself =
+            self.attempt.asked_to_stop.is_some() && matches!(self.attempt.exit, Some(Exit::Code(..128)));
+        if self.attempt.exit == Some(Exit::SUCCESS) || stopped_itself {
+            Ending::Clean
+        } else {
+            Ending::Abrupt
+        }
+    }
+
+    /// Whether another attempt is wanted, budget aside.
+    fn goes_on(&self) -> bool {
+        let crashed = self.attempt.exit != Some(Exit::SUCCESS) && self.may_restart();
+        let is_first = self.attempt.exit.is_none();
+        let is_planned = self.restart.is_some() || self.attempt.asked_to_stop.is_some();
+        self.cancelled_by.is_none() && (is_first || crashed || is_planned)
+    }
+
+    pub(super) fn keep_choosing(&mut self, now: Duration, since: Duration, retry_at: Option<Duration>) {
+        if !self.goes_on() && now >= since + LAST_LOOK {
+            self.conclude();
+        } else if retry_at.is_some_and(|at| now >= at) {
+            self.stage = Stage::Choosing { since, retry_at: Some(Duration::MAX) };
+            self.effects.push(Effect::Choose { ending: self.ending(), doubt_last: false });
+        }
+    }
+
+    pub(super) fn chosen(&mut self, now: Duration, choice: Result<Choice, String>) {
+        let Stage::Choosing { since, retry_at } = self.stage else { return };
+        let choice = match choice {
+            _ if !self.goes_on() => return self.conclude(),
+            Ok(choice) => choice,
+            Err(cause) if self.attempt.exit.is_none() => return self.fail(cause),
+            // Unknown is not none: the folder may come back, with days of work in it.
+            Err(cause) => {
+                if retry_at.is_none() {
+                    self.effects
+                        .push(Effect::Warn(format!("{cause}; the restart waits until it can be read")));
+                }
+                self.stage = Stage::Choosing { since, retry_at: Some(now + CHOOSE_AGAIN_AFTER) };
+                return;
+            }
+        };
+        let found_only_torn = choice.saw_torn && self.attempt_number == 0;
+        if choice.resume.is_none() && (choice.ever_whole || found_only_torn) {
+            return self.fail("no whole checkpoint is left; restore one, or start over with --fresh".into());
+        }
+        self.resume = choice.resume;
+        if self.resume.is_none() && self.attempt_number > 0 {
+            self.effects.push(Effect::Warn(
+                "there is no checkpoint yet, so the job starts from the beginning".into(),
+            ));
+        }
+        match self.attempt.exit {
+            None => self.spawn(),
+            Some(exit) => self.restart_after(now, exit),
+        }
+    }
+
+    fn restart_after(&mut self, now: Duration, exit: Exit) {
+        self.abandon_save("the attempt ended before a new checkpoint was whole");
+        let job = &self.settings.job;
+        let (limit, stopped_to_save) = (job.max_restarts.unwrap_or(0), self.attempt.asked_to_stop.is_some());
+        self.budget.account(job.checkpoint.is_some(), self.attempt.step, self.resume.as_ref());
+        let is_planned = match &self.restart {
+            Some(action) => action.save_within().is_some(),
+            None => stopped_to_save && self.resume.as_ref().is_some_and(|resume| resume.is_new),
+        };
+        let Some(backoff) = (if is_planned { Some(Duration::ZERO) } else { self.budget.spend(limit) }) else {
+            let detail = format!("it {exit}, and {limit} restarts in a row have made no progress");
+            if self.restart.is_none() {
+                let action = self.own_restart(Reason::BudgetSpent, detail.clone());
+                self.record(What::ActionWithheld(action));
+            }
+            return self.fail(detail);
+        };
+        self.attempt.restart_at = now + backoff;
+        if self.restart.is_some() {
+            return self.wait(now);
+        }
+        let reason = if stopped_to_save { Reason::StoppedToSave } else { Reason::Crash };
+        let action = self.own_restart(reason, format!("attempt {} {exit}", self.attempt_number));
+        self.stage = Stage::Starting;
+        self.effects.push(Effect::Begin(action));
+    }
+
+    pub(super) fn restart_recorded(&mut self, now: Duration, action: Action, recorded: bool) {
+        if recorded {
+            self.restart = Some(action);
+            self.wait(now);
+        } else {
+            self.record(What::withheld(action, Reason::NotRecorded, "the job's journal cannot be written"));
+            self.fail(
+                "its restart cannot be recorded; make room on the disk, and run it again to resume".into(),
+            );
+        }
+    }
+
+    fn wait(&mut self, now: Duration) {
+        match self.attempt.restart_at {
+            until if until > now => self.stage = Stage::Waiting { until },
+            _ => self.spawn(),
+        }
+    }
+
+    /// A job that failed does not exit 0, though its last attempt may have when it was stopped.
+    fn fail(&mut self, detail: String) {
+        self.finish(Outcome::Failed, detail, self.attempt.exit.map_or(1, Exit::status).max(1));
+    }
+}

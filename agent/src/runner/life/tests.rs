@@ -1,0 +1,254 @@
+use libc::{SIGINT, SIGKILL, SIGTERM};
+use relume_protocol::event::{ActionKind, Actor};
+
+use super::*;
+
+const SAVES: &str = "[checkpoint]\npath = 's.*'\nrequest = { signal = 'USR1' }\n";
+
+/// Drives a life cycle as the shell does, with a journal that works unless told otherwise.
+struct Run {
+    life: Life,
+    now: Duration,
+    journal_works: bool,
+    log: Vec<Effect>,
+}
+
+impl Run {
+    fn new(settings: &str, observe: bool) -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("command = ['x']\n{settings}")).unwrap();
+        let job = Job::load(Some(file.path()), |_| ()).unwrap();
+        let node = "n1".parse().unwrap();
+        let stall_grace = Duration::from_secs(5);
+        let (life, _) = Life::start(Settings { job, node, observe, stall_grace, attempts: 0, random: 0 });
+        let mut run = Self { life, now: Duration::ZERO, journal_works: true, log: Vec::new() };
+        run.choose(None);
+        run.log.clear();
+        run
+    }
+
+    fn feed(&mut self, input: Input) {
+        for effect in self.life.step(self.now, input) {
+            let answer = match &effect {
+                Effect::Spawn { .. } => Some(Input::Spawned { pid: 7 }),
+                Effect::Begin(action) => {
+                    let attempt = self.life.attempt();
+                    Some(Input::Order { action: action.clone(), attempt, recorded: self.journal_works })
+                }
+                _ => None,
+            };
+            self.log.push(effect);
+            answer.into_iter().for_each(|answer| self.feed(answer));
+        }
+    }
+
+    fn wait(&mut self, seconds: u64, observation: Observation) {
+        self.now += Duration::from_secs(seconds);
+        self.feed(Input::Tick(observation));
+    }
+
+    fn choose(&mut self, step: Option<u64>) {
+        let resume = |step| Resume {
+            path: format!("s.{step}").into(),
+            step: Some(step),
+            is_new: true,
+            is_proven: true,
+        };
+        self.feed(Input::Chosen(Ok(Choice {
+            resume: step.map(resume),
+            saw_torn: false,
+            ever_whole: step.is_some(),
+        })));
+    }
+
+    /// The attempt ends, and leaves a checkpoint of `step`.
+    fn end(&mut self, exit: Exit, step: Option<u64>) {
+        self.feed(Input::Exited(exit));
+        self.feed(Input::Emptied { step: None, has_moved: false });
+        self.choose(step);
+    }
+
+    fn order(&mut self, kind: ActionKind, save_within_ms: Option<u64>, attempt: u32) {
+        let action = self.life.own_restart(Reason::MemoryLeak, String::new());
+        let action = Action { action: kind, actor: Actor::Controller, save_within_ms, ..action };
+        self.feed(Input::Order { action, attempt, recorded: self.journal_works });
+    }
+
+    /// What happened since the last call, in short.
+    fn story(&mut self) -> String {
+        let word = |effect| match effect {
+            Effect::Record(What::ActionFinished { outcome, .. }) => Some(format!("action:{outcome}")),
+            Effect::Record(What::ActionWithheld(action)) => Some(format!("withheld:{}", action.reason)),
+            Effect::Record(What::JobFinished { outcome, .. }) => Some(format!("job:{outcome}")),
+            Effect::Begin(action) => Some(format!("begin:{}", action.reason)),
+            Effect::Choose { doubt_last: true, .. } => Some("doubt".into()),
+            Effect::Spawn { resume } => Some(format!("spawn:{}", resume.unwrap_or_default().display())),
+            Effect::Request => Some("request".into()),
+            Effect::SignalGroup(signal) => Some(format!("signal:{signal}")),
+            Effect::SignalAll(SIGKILL) => Some("kill".into()),
+            Effect::Warn(_) => Some("warn".into()),
+            Effect::Exit(status) => Some(format!("exit:{status}")),
+            _ => None,
+        };
+        self.log.drain(..).filter_map(word).collect::<Vec<_>>().join(" ")
+    }
+}
+
+const KILLED: Exit = Exit::Signal(SIGKILL);
+const CALM: Observation = Observation { quiet: Duration::ZERO, quiet_limit: None, is_saving: false };
+
+#[test]
+fn a_crash_is_recorded_and_then_resumed_at_once_however_often_there_is_progress() {
+    let mut run = Run::new(SAVES, false);
+    for step in 1..20 {
+        run.end(KILLED, Some(step));
+        assert_eq!(run.story(), format!("kill begin:crash spawn:s.{step} action:succeeded"));
+    }
+}
+
+#[test]
+fn restarts_without_progress_back_off_and_then_stop() {
+    let mut run = Run::new(SAVES, false);
+    let mut backoffs = Vec::new();
+    for _ in 0..3 {
+        run.end(KILLED, Some(5));
+        backoffs.push(if let Stage::Waiting { until } = run.life.stage {
+            (until - run.now).as_millis()
+        } else {
+            0
+        });
+        run.wait(1, CALM);
+    }
+    assert_eq!(backoffs, [0, 500, 1000]);
+    run.story();
+    run.end(Exit::Code(3), Some(5));
+    assert_eq!(run.story(), "kill withheld:budget_spent job:failed exit:3");
+}
+
+#[test]
+fn a_job_without_checkpoints_restarts_only_if_it_says_so_and_never_under_observe() {
+    for (settings, observe) in [("", false), (SAVES, true)] {
+        let mut run = Run::new(settings, observe);
+        run.wait(100_000, CALM);
+        run.end(KILLED, None);
+        assert_eq!(run.story(), "kill job:failed exit:137");
+    }
+    let mut run = Run::new("max_restarts = 1", false);
+    run.end(KILLED, None);
+    assert_eq!(run.story(), "kill warn begin:crash spawn: action:succeeded");
+}
+
+#[test]
+fn a_signal_from_outside_is_passed_on_once_and_causes_no_restart() {
+    for (reached_job, story) in [(false, "signal:2 job:cancelled exit:1"), (true, "job:cancelled exit:1")] {
+        let mut run = Run::new(SAVES, false);
+        run.feed(Input::Signalled { signal: SIGINT, reached_job });
+        run.end(Exit::Code(1), Some(5));
+        assert_eq!(run.story(), story);
+    }
+}
+
+#[test]
+fn a_cancel_in_mid_restart_wins() {
+    let mut run = Run::new(SAVES, false);
+    run.order(ActionKind::Restart, None, 1);
+    run.feed(Input::Signalled { signal: SIGTERM, reached_job: false });
+    run.end(Exit::Signal(SIGTERM), Some(5));
+    assert_eq!(run.story(), "signal:15 signal:15 action:cancelled job:cancelled exit:143");
+}
+
+#[test]
+fn a_job_that_ignores_term_is_killed_but_not_while_it_saves() {
+    let mut run = Run::new(SAVES, false);
+    run.feed(Input::Signalled { signal: SIGTERM, reached_job: false });
+    run.wait(300, Observation { is_saving: true, ..CALM });
+    assert_eq!(run.story(), "signal:15");
+    run.wait(3, CALM);
+    assert_eq!(run.story(), "kill");
+}
+
+#[test]
+fn a_planned_restart_stops_the_job_only_after_its_save_and_costs_no_budget() {
+    let mut run = Run::new(&format!("max_restarts = 0\n{SAVES}"), false);
+    run.order(ActionKind::Restart, Some(10_000), 1);
+    run.wait(5, CALM);
+    assert_eq!(run.story(), "request");
+    run.feed(Input::Checkpointed);
+    run.end(Exit::SUCCESS, Some(5));
+    assert_eq!(run.story(), "signal:15 spawn:s.5 action:succeeded");
+    assert_eq!(run.life.save_time(), Some(Duration::from_secs(5)));
+}
+
+#[test]
+fn a_save_that_fails_leaves_the_job_running() {
+    let mut run = Run::new(SAVES, false);
+    run.order(ActionKind::Restart, Some(10_000), 1);
+    run.wait(11, CALM);
+    run.feed(Input::Checkpointed);
+    assert_eq!(run.story(), "request action:failed");
+}
+
+#[test]
+fn a_job_that_stops_to_save_is_resumed_whatever_its_exit_status() {
+    for exit in [Exit::SUCCESS, Exit::Code(1), Exit::Signal(SIGTERM)] {
+        let mut run =
+            Run::new("[checkpoint]\ninterval = '1m'\nrequest = { signal = 'TERM', stops = true }", false);
+        run.wait(60, CALM);
+        run.end(exit, Some(5));
+        assert_eq!(run.story(), "request begin:stopped_to_save spawn:s.5 action:succeeded");
+    }
+}
+
+#[test]
+fn an_order_for_an_earlier_attempt_does_nothing() {
+    let mut run = Run::new(SAVES, false);
+    run.end(KILLED, Some(5));
+    run.story();
+    run.order(ActionKind::Restart, None, 1);
+    assert_eq!(run.story(), "withheld:stale_attempt");
+}
+
+#[test]
+fn what_cannot_be_recorded_is_withheld_and_the_job_runs_on() {
+    let mut run = Run::new(SAVES, false);
+    run.journal_works = false;
+    run.order(ActionKind::Restart, Some(1000), 1);
+    let limit = Duration::from_secs(10);
+    run.wait(20, Observation { quiet: 2 * limit, quiet_limit: Some(limit), is_saving: false });
+    assert_eq!(run.story(), "withheld:not_recorded begin:stall withheld:not_recorded");
+    assert_eq!(run.life.stage, Stage::Running);
+}
+
+#[test]
+fn a_declared_stall_is_left_to_the_controller_for_a_while() {
+    let mut run = Run::new(SAVES, false);
+    let quiet =
+        |s| Observation { quiet: Duration::from_secs(s), quiet_limit: Some(Duration::from_secs(10)), ..CALM };
+    run.wait(14, quiet(14));
+    assert_eq!(run.story(), "");
+    run.wait(1, quiet(15));
+    assert_eq!(run.story(), "begin:stall signal:15");
+}
+
+#[test]
+fn a_checkpoint_is_doubted_when_resuming_from_it_fails_at_once_again() {
+    let mut run = Run::new(SAVES, false);
+    run.end(KILLED, Some(5));
+    run.end(Exit::Code(1), Some(5));
+    run.wait(1, CALM);
+    assert!(!run.story().contains("doubt"));
+    run.end(Exit::Code(1), Some(4));
+    assert!(run.story().contains("doubt"));
+}
+
+#[test]
+fn lost_checkpoints_never_mean_a_silent_start_from_the_beginning() {
+    let mut run = Run::new(SAVES, false);
+    run.feed(Input::Exited(KILLED));
+    run.feed(Input::Emptied { step: None, has_moved: true });
+    run.feed(Input::Chosen(Err("stale file handle".into())));
+    run.wait(600, CALM);
+    assert_eq!(run.story(), "kill warn");
+    run.feed(Input::Chosen(Ok(Choice { resume: None, saw_torn: false, ever_whole: true })));
+    assert_eq!(run.story(), "job:failed exit:137");
+}

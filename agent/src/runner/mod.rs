@@ -1,0 +1,156 @@
+//! The runner: one process for each job, as the job's user. It needs no agent, bus or collector to keep the job
+//! alive. [`life`] decides, and [`shell`] does.
+
+mod attempt;
+pub(crate) mod family;
+pub mod journal;
+mod life;
+mod link;
+mod shell;
+mod signals;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use relume_protocol::event::{Event, Outcome};
+use relume_protocol::id::{self, JobId, is_name_char};
+use relume_protocol::job_file::Job;
+
+use crate::checkpoint::{Report, Tracker, Unreadable};
+use journal::{Journal, JournalError, Past, Record};
+pub use link::Connection;
+
+/// How long the processes of a killed runner's attempt may take to die.
+const ORPHANS_WITHIN: Duration = Duration::from_secs(30);
+
+/// Where a run begins.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Begin {
+    /// From the newest whole checkpoint, unless the job has finished.
+    Resume,
+    Fresh,
+    From(PathBuf),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunnerError {
+    #[error(transparent)]
+    Journal(#[from] JournalError),
+    #[error(transparent)]
+    Checkpoints(#[from] Unreadable),
+    #[error("cannot resume from {path:?}: {cause}")]
+    From { path: PathBuf, cause: String },
+    #[error("process {0} of an earlier run of this job does not end; run the job again once it has")]
+    Orphan(u32),
+    #[error("cannot set up the runner: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The folder below `.relume` for a job. A job known only by its command line is told apart by that.
+pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
+    let plain: String =
+        job.name.trim_start_matches('.').chars().filter(|&c| is_name_char(c)).take(64).collect();
+    let identity = if is_named { job.name.clone() } else { job.command.join("\0") };
+    let name = match plain {
+        plain if plain == identity => plain,
+        plain => format!("{plain}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32),
+    };
+    job.folder.join(".relume").join(name)
+}
+
+/// A job whose state folder is open and locked, and that is ready to start.
+pub struct Runner {
+    job: Job,
+    id: JobId,
+    journal: Journal,
+    past: Past,
+    tracker: Option<Tracker>,
+}
+
+impl Runner {
+    pub fn open(job: Job, state: &Path, begin: &Begin) -> Result<Self, RunnerError> {
+        let (mut journal, mut past) = Journal::open(state)?;
+        let state = state.canonicalize()?;
+        let uid = rustix::process::geteuid().as_raw();
+        // A copy of a job's folder, or another user's run in it, is a new job: the old one may still be running.
+        let own_id =
+            past.job.clone().filter(|(id, home)| id.belongs_to(uid) && *home == state).map(|(id, _)| id);
+        let has_finished = past.outcome == Some(Outcome::Succeeded);
+
+        let starts_over = has_finished || *begin != Begin::Resume;
+        let standings = if starts_over { &[][..] } else { &past.standings };
+        let mut tracker =
+            job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, standings));
+        let from = if let Begin::From(path) = begin { Some(path.as_path()) } else { None };
+        if let Some(path) = from {
+            let objection = match &mut tracker {
+                Some(tracker) => tracker.objection_to(path)?,
+                None => Some("the job has no [checkpoint] settings".to_owned()),
+            };
+            objection.map_or(Ok(()), |cause| Err(RunnerError::From { path: path.to_owned(), cause }))?;
+        }
+        if let Some(id) = own_id.as_ref().filter(|_| past.outcome.is_none()) {
+            end_orphans(id)?;
+        }
+        if has_finished && tracker.is_some() && *begin == Begin::Resume {
+            tracing::warn!(
+                "this job has finished before, so it starts from the beginning and ignores its old checkpoints"
+            );
+        }
+
+        let id = match own_id.filter(|_| !starts_over) {
+            Some(id) => id,
+            None => {
+                let id = JobId::new(uid, id::random());
+                journal.note(&Record::job(id.clone(), &state, starts_over));
+                past = Past::default();
+                id
+            }
+        };
+        if let Some(tracker) = tracker.as_mut().filter(|_| starts_over) {
+            tracker.start_over(from)?;
+            for report in tracker.take_reports() {
+                if let Report::Standing(fingerprint, standing) = report {
+                    journal.note(&Record::Checkpoint(fingerprint, standing));
+                }
+            }
+        }
+        journal.sync().map_err(|cause| JournalError::Io { path: state, cause })?;
+        Ok(Self { job, id, journal, past, tracker })
+    }
+
+    pub fn id(&self) -> &JobId {
+        &self.id
+    }
+
+    /// Runs the job to its end, and returns the status to exit with. `witness` sees each event as it is recorded.
+    ///
+    /// It takes over the process's signals and children, so a process runs one job.
+    pub fn run(
+        self,
+        agent: Connection,
+        observe: bool,
+        witness: impl FnMut(&Event),
+    ) -> Result<u8, RunnerError> {
+        Ok(shell::run(self, agent, observe, witness)?)
+    }
+}
+
+/// One owner: what is left of the last attempt ends before the next begins.
+fn end_orphans(id: &JobId) -> Result<(), RunnerError> {
+    let deadline = Instant::now() + ORPHANS_WITHIN;
+    let mut orphans = family::orphans_of(id);
+    if !orphans.is_empty() {
+        tracing::warn!("ending {} processes that a killed run of this job left behind", orphans.len());
+    }
+    while let Some(first) = orphans.first() {
+        if Instant::now() > deadline {
+            return Err(RunnerError::Orphan(first.pid));
+        }
+        orphans.iter().for_each(|orphan| orphan.signal(libc::SIGKILL));
+        std::thread::sleep(Duration::from_millis(20));
+        orphans = family::orphans_of(id);
+    }
+    Ok(())
+}

@@ -1,0 +1,405 @@
+//! Feeds the life cycle what happens, and carries out what it decides.
+
+use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::path::Path;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use relume_protocol::command::FromAgent;
+use relume_protocol::event::{Entry, Event, JobRef, Origin, What};
+use relume_protocol::id::{self, JobId};
+use relume_protocol::job_file::Job;
+use relume_protocol::sample::{JobSample, Phase};
+use rustix::process::WaitOptions;
+
+use super::Runner;
+use super::attempt::{Attempt, NotRequested};
+use super::family::Family;
+use super::journal::{Journal, Record};
+use super::life::{Effect, Exit, Input, Life, Observation, Settings};
+use super::link::{Connection, Link};
+use super::signals::{self, Caught};
+use crate::checkpoint::watcher::{Activity, Ask, Told, Watcher};
+use crate::checkpoint::{Choice, Report};
+use crate::progress::notify::Notice;
+use crate::sampler::{cgroup, procfs::Proc};
+
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// How long a finished run waits for its last events to reach the bus.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+enum Message {
+    Signal(Caught),
+    Ask(Ask),
+    Checkpoints(Told),
+    Agent(Box<FromAgent>),
+    Notice { attempt: u32, notice: Notice },
+}
+
+struct Shell<W> {
+    job: Job,
+    id: JobId,
+    memory_limit_bytes: Option<u64>,
+    tick: Duration,
+    started: Instant,
+    life: Life,
+    family: Family,
+    attempt: Option<Attempt>,
+    watcher: Option<Watcher>,
+    link: Link,
+    journal: Journal,
+    journal_is_failing: bool,
+    origin: Origin,
+    last_unconfirmed: Option<Entry>,
+    /// The controller's entries that have come, since one may come twice.
+    received: HashSet<(String, u64)>,
+    witness: W,
+    messages: Sender<Message>,
+    observed_at: Instant,
+    requests: u64,
+    exit_status: Option<u8>,
+}
+
+pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut(&Event)) -> io::Result<u8> {
+    let Runner { job, id, journal, past, tracker } = runner;
+    let (messages, inbox) = channel();
+    let family = Family::found()?;
+    signals::listen(teller(&messages, Message::Signal))?;
+    let watch = |tracker| Watcher::start(tracker, family.clone(), teller(&messages, Message::Checkpoints));
+    let (life, effects) = Life::start(Settings {
+        job: job.clone(),
+        node: agent.node.clone(),
+        observe,
+        stall_grace: 5 * agent.interval + Duration::from_secs(2),
+        attempts: past.attempts,
+        random: id::random(),
+    });
+    let cgroup_limit = || cgroup::memory_limit(&mut Proc::host(), Path::new("/sys/fs/cgroup"));
+    let mut shell = Shell {
+        memory_limit_bytes: job.memory_limit_bytes.or_else(cgroup_limit),
+        tick: agent.interval.min(LONGEST_TICK),
+        started: Instant::now(),
+        life,
+        attempt: None,
+        watcher: tracker.map(watch).transpose()?,
+        family,
+        link: Link::start(agent, id.clone(), teller(&messages, |message| Message::Agent(Box::new(message)))),
+        journal,
+        journal_is_failing: false,
+        origin: Origin::new(id.as_str(), id::random()),
+        last_unconfirmed: None,
+        received: HashSet::new(),
+        witness,
+        messages,
+        observed_at: Instant::now(),
+        requests: 0,
+        exit_status: None,
+        job,
+        id,
+    };
+    past.unconfirmed.into_iter().for_each(|entry| shell.link.send_entry(entry));
+    shell.carry_out(effects);
+    Ok(shell.run(&inbox))
+}
+
+/// The inbox outlives every thread that matters, so a send that fails is of no consequence.
+fn teller<T, F: Fn(T) -> Message + Clone>(
+    messages: &Sender<Message>,
+    wrap: F,
+) -> impl Fn(T) + Clone + use<T, F> {
+    let messages = messages.clone();
+    move |value| drop(messages.send(wrap(value)))
+}
+
+impl<W: FnMut(&Event)> Shell<W> {
+    fn run(mut self, inbox: &Receiver<Message>) -> u8 {
+        let mut tick_at = Duration::ZERO;
+        let status = loop {
+            if let Some(status) = self.exit_status {
+                break status;
+            }
+            let now = self.started.elapsed();
+            tick_at = self.life.wake_at(now).map_or(tick_at, |wanted| wanted.min(tick_at));
+            if now >= tick_at {
+                tick_at = now + self.tick;
+                let observation = self.observe();
+                self.step(Input::Tick(observation));
+            } else if let Ok(message) = inbox.recv_timeout(tick_at - now) {
+                self.handle(message);
+            }
+            self.sync();
+        };
+        let deadline = Instant::now() + FAREWELL;
+        while self.last_unconfirmed.is_some()
+            && let Ok(message) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            if let Message::Agent(message) = message
+                && matches!(*message, FromAgent::Confirmed(_))
+            {
+                self.hear_agent(*message);
+            }
+        }
+        self.sync();
+        status
+    }
+
+    fn step(&mut self, input: Input) {
+        let effects = self.life.step(self.started.elapsed(), input);
+        self.carry_out(effects);
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
+        let mut queue = VecDeque::from(effects);
+        while let Some(effect) = queue.pop_front() {
+            if let Some(answer) = self.perform(effect) {
+                queue.extend(self.life.step(self.started.elapsed(), answer));
+            }
+        }
+    }
+
+    fn perform(&mut self, effect: Effect) -> Option<Input> {
+        match effect {
+            Effect::Record(what) => self.record(what),
+            Effect::Begin(action) => {
+                let entry = self.stamp(What::ActionStarted(action.clone()));
+                return Some(Input::Order {
+                    action,
+                    attempt: self.life.attempt(),
+                    recorded: self.commit(entry),
+                });
+            }
+            Effect::Choose { ending, doubt_last } => match &self.watcher {
+                // By way of the inbox, so that the attempt's last notices reach the watcher first.
+                Some(_) => drop(self.messages.send(Message::Ask(Ask::Choose { ending, doubt_last }))),
+                None => return Some(Input::Chosen(Ok(Choice::default()))),
+            },
+            Effect::Spawn { resume } => return Some(self.spawn(resume.as_deref())),
+            Effect::Request => return self.request(),
+            Effect::SignalGroup(signal) => self.attempt.as_ref()?.signal_group(&self.family, signal),
+            Effect::SignalAll(signal) => {
+                self.family.members().iter().for_each(|member| member.signal(signal))
+            }
+            Effect::Sweep if self.family.members().is_empty() => {
+                let mut attempt = self.attempt.take()?;
+                attempt.close();
+                attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
+                return Some(Input::Emptied {
+                    step: attempt.progress.step(),
+                    has_moved: attempt.progress.has_moved(),
+                });
+            }
+            Effect::Sweep => {}
+            Effect::Warn(text) => tracing::warn!("{text}"),
+            Effect::Exit(status) => self.exit_status = Some(status),
+        }
+        None
+    }
+
+    fn spawn(&mut self, resume: Option<&Path>) -> Input {
+        let about = self.about();
+        let attempt = about.attempt;
+        let tell = teller(&self.messages, move |notice| Message::Notice { attempt, notice });
+        self.ask(Ask::Watch);
+        match Attempt::spawn(&self.job, &about, resume, self.tick, tell) {
+            Ok(attempt) => Input::Spawned { pid: self.attempt.insert(attempt).pid },
+            Err(error) => {
+                let program = &self.job.command_from(resume.map(|_| ""))[0];
+                let cause = format!("cannot start {program:?}: {error}; check `command`, and your PATH");
+                // As a shell has it.
+                Input::SpawnFailed {
+                    cause,
+                    status: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
+                }
+            }
+        }
+    }
+
+    fn request(&mut self) -> Option<Input> {
+        self.requests += 1;
+        let by = &self.job.request()?.by;
+        match self.attempt.as_mut()?.request(&self.job, &self.family, by, self.requests) {
+            Ok(()) => {
+                self.ask(Ask::Expect);
+                self.record(What::CheckpointRequested);
+                None
+            }
+            Err(NotRequested(reason, cause)) => Some(Input::RequestFailed { withheld: Some(reason), cause }),
+        }
+    }
+
+    fn ask(&self, ask: Ask) {
+        if let Some(watcher) = &self.watcher {
+            watcher.ask(ask);
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Signal(Caught::Child) => self.reap(),
+            Message::Signal(Caught::End { signal, from_terminal }) => {
+                let reached_job =
+                    from_terminal && self.attempt.as_ref().is_some_and(|attempt| attempt.shares_terminal);
+                self.step(Input::Signalled { signal, reached_job });
+            }
+            Message::Signal(Caught::Other(signal)) => {
+                self.attempt.iter().for_each(|it| it.signal_command(signal))
+            }
+            Message::Ask(ask) => self.ask(ask),
+            Message::Checkpoints(Told::Chosen(choice)) => self.step(Input::Chosen(choice)),
+            Message::Checkpoints(Told::Report(Report::Standing(fingerprint, standing))) => {
+                self.journal.note(&Record::Checkpoint(fingerprint, standing));
+            }
+            Message::Checkpoints(Told::Report(Report::Event(what))) => {
+                let is_completion = matches!(what, What::CheckpointCompleted { .. });
+                self.record(what);
+                if is_completion {
+                    if let Some(attempt) = &mut self.attempt {
+                        attempt.progress.checkpointed();
+                        attempt.withdraw_request();
+                    }
+                    self.step(Input::Checkpointed);
+                }
+            }
+            Message::Agent(message) => self.hear_agent(*message),
+            Message::Notice { attempt, .. } if attempt != self.life.attempt() => {}
+            Message::Notice { notice: Notice::Checkpoint(path), .. } => self.ask(Ask::Announce(path)),
+            Message::Notice { notice, .. } => {
+                self.attempt.iter_mut().for_each(|it| it.progress.notified(&notice))
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            let pid = pid.as_raw_pid() as u32;
+            let exit = status
+                .terminating_signal()
+                .map_or(Exit::Code(status.exit_status().unwrap_or(1)), Exit::Signal);
+            let Some(attempt) = &mut self.attempt else { continue };
+            if pid == attempt.pid {
+                self.step(Input::Exited(exit));
+            } else if attempt.requester.take_if(|requester| *requester == pid).is_some()
+                && exit != Exit::SUCCESS
+            {
+                self.step(Input::RequestFailed {
+                    withheld: None,
+                    cause: format!("the request command {exit}"),
+                });
+            }
+        }
+    }
+
+    fn hear_agent(&mut self, message: FromAgent) {
+        match message {
+            FromAgent::Confirmed(confirmed) => {
+                self.last_unconfirmed.take_if(|entry| confirmed.covers(entry));
+                self.journal.note(&Record::Confirmed(confirmed));
+            }
+            FromAgent::Entry(entry) if self.received.insert((entry.origin.clone(), entry.sequence)) => {
+                match (entry.event.what.clone(), &entry.event.about) {
+                    (What::ActionStarted(action), Some(about)) => {
+                        let attempt = about.attempt;
+                        let recorded = self.commit(entry);
+                        self.step(Input::Order { action, attempt, recorded });
+                    }
+                    _ => self.note(entry),
+                }
+            }
+            FromAgent::Entry(_) | FromAgent::Welcome { .. } | FromAgent::Refused { .. } => {}
+        }
+    }
+
+    /// Brings the attempt's progress up to date, and tells the agent.
+    fn observe(&mut self) -> Observation {
+        // If the runner itself was stopped or starved, it has seen nothing of that time.
+        let elapsed = std::mem::replace(&mut self.observed_at, Instant::now()).elapsed().min(2 * self.tick);
+        let activity = self.watcher.as_ref().map(Watcher::activity).unwrap_or_default();
+        let mut status = JobSample {
+            phase: self.life.phase(),
+            memory_limit_bytes: self.memory_limit_bytes,
+            save_time: self.life.save_time(),
+            ..JobSample::starting(self.id.clone(), self.job.name.clone(), self.life.attempt())
+        };
+        if let Some(attempt) = &mut self.attempt {
+            let seen = attempt.scanner.take();
+            status.phase = match (status.phase, activity) {
+                (Phase::Starting, Activity::Saving) => Phase::Saving,
+                (Phase::Starting, Activity::Unknown) => Phase::Unknown,
+                (Phase::Starting, _) if seen.bytes == 0 && self.family.is_suspended(attempt.pid) => {
+                    Phase::Suspended
+                }
+                (phase, _) => phase,
+            };
+            attempt.progress.pass(elapsed, status.phase == Phase::Starting, &seen);
+            attempt.progress.describe(&mut status);
+        }
+        let is_judged = matches!(status.phase, Phase::Starting | Phase::Running);
+        let observation = Observation {
+            quiet: status.quiet,
+            quiet_limit: status.quiet_limit.filter(|_| is_judged),
+            is_saving: activity == Activity::Saving,
+        };
+        if status.attempt > 0 {
+            self.link.send_status(status);
+        }
+        observation
+    }
+
+    fn about(&self) -> JobRef {
+        JobRef { job: self.job.name.clone(), job_id: self.id.clone(), attempt: self.life.attempt().max(1) }
+    }
+
+    fn stamp(&mut self, what: What) -> Entry {
+        let event = Event { time: Timestamp::now(), what, about: Some(self.about()) };
+        self.origin.stamp(event)
+    }
+
+    fn record(&mut self, what: What) {
+        let entry = self.stamp(what);
+        self.note(entry);
+    }
+
+    /// Records something that has happened, whether or not the journal takes it now.
+    fn note(&mut self, entry: Entry) {
+        self.journal.note(&Record::Entry(entry.clone()));
+        self.sync();
+        self.publish(entry);
+    }
+
+    /// Records something that may happen only if this returns true.
+    fn commit(&mut self, entry: Entry) -> bool {
+        let result = self.journal.commit(&Record::Entry(entry.clone()));
+        let recorded = self.check_journal(result);
+        if recorded {
+            self.publish(entry);
+        }
+        recorded
+    }
+
+    fn publish(&mut self, entry: Entry) {
+        (self.witness)(&entry.event);
+        if entry.is_from_runner() {
+            self.link.send_entry(entry.clone());
+            self.last_unconfirmed = Some(entry);
+        }
+    }
+
+    fn sync(&mut self) {
+        let result = self.journal.sync();
+        self.check_journal(result);
+    }
+
+    fn check_journal(&mut self, result: io::Result<()>) -> bool {
+        if let Err(error) = &result
+            && !self.journal_is_failing
+        {
+            tracing::warn!(
+                "cannot write the job's journal: {error}; the job runs on, and actions are withheld"
+            );
+        }
+        self.journal_is_failing = result.is_err();
+        result.is_ok()
+    }
+}

@@ -1,0 +1,103 @@
+//! A process's rank, from its environment.
+//!
+//! Reading `environ` waits for the process's memory lock, which a stuck process may hold for ever. So a fixed pool
+//! of threads does it, and whoever asks never waits. Nothing but the rank leaves this module: environments hold
+//! secrets.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::procfs::number;
+
+/// In order of preference.
+const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+const READERS: usize = 4;
+const QUEUE: usize = 1024;
+const MAX_BYTES: u64 = 1 << 20;
+
+/// Filled in when the read returns. It is empty if the environment is not ours to read.
+pub type Lookup<T> = Arc<OnceLock<T>>;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+pub struct Environs {
+    proc_root: PathBuf,
+    /// The threads start with the first lookup.
+    tasks: OnceLock<SyncSender<Task>>,
+}
+
+impl Environs {
+    pub fn new(proc_root: &Path) -> Self {
+        Self { proc_root: proc_root.to_owned(), tasks: OnceLock::new() }
+    }
+
+    /// Has `judge` applied to the environment of `pid`. `None` if the pool is full: ask again later.
+    pub fn ask<T: Send + Sync + 'static>(
+        &self,
+        pid: u32,
+        judge: impl FnOnce(&[u8]) -> T + Send + 'static,
+    ) -> Option<Lookup<T>> {
+        let path = self.proc_root.join(format!("{pid}/environ"));
+        let lookup = Lookup::default();
+        let answer = lookup.clone();
+        let task = move || {
+            let mut environ = Vec::new();
+            if File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut environ)).is_err() {
+                environ.clear();
+            }
+            answer.get_or_init(|| judge(&environ));
+        };
+        self.tasks.get_or_init(start_readers).try_send(Box::new(task)).ok().map(|()| lookup)
+    }
+
+    /// Applies `judge` to each of `pids`, and leaves out those that have not answered within `patience`.
+    pub fn ask_all<T: Copy + Send + Sync + 'static>(
+        &self,
+        pids: impl Iterator<Item = u32>,
+        patience: Duration,
+        judge: impl Fn(&[u8]) -> T + Clone + Send + 'static,
+    ) -> Vec<(u32, T)> {
+        let deadline = Instant::now() + patience;
+        let lookups: Vec<_> =
+            pids.filter_map(|pid| Some((pid, until(deadline, || self.ask(pid, judge.clone()))?))).collect();
+        lookups
+            .iter()
+            .filter_map(|(pid, lookup)| Some((*pid, until(deadline, || lookup.get().copied())?)))
+            .collect()
+    }
+}
+
+fn until<T>(deadline: Instant, attempt: impl Fn() -> Option<T>) -> Option<T> {
+    loop {
+        match attempt() {
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(1)),
+            result => return result,
+        }
+    }
+}
+
+fn start_readers() -> SyncSender<Task> {
+    let (sender, tasks) = sync_channel::<Task>(QUEUE);
+    let tasks = Arc::new(Mutex::new(tasks));
+    for _ in 0..READERS {
+        let tasks = tasks.clone();
+        crate::spawn("environ", move || {
+            while let Some(task) = tasks.lock().ok().and_then(|tasks| tasks.recv().ok()) {
+                task();
+            }
+        });
+    }
+    sender
+}
+
+pub fn variable<'a>(environ: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    environ.split(|&byte| byte == 0).find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
+
+pub fn rank(environ: &[u8]) -> Option<u32> {
+    RANK_VARIABLES.iter().find_map(|name| number(variable(environ, name)?)?.try_into().ok())
+}

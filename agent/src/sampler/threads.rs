@@ -1,0 +1,79 @@
+//! Run-queue wait and context switches of a whole process. The kernel gives both for one thread at a time, and
+//! forgets a thread's when it ends, so the sums are kept here.
+
+use std::collections::HashMap;
+
+use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
+
+use super::procfs::{Proc, kib_to_bytes, number, numbers, words};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Thread {
+    run_nanos: Option<u64>,
+    /// Nanoseconds of wait, voluntary switches, involuntary switches.
+    counts: [Option<u64>; 3],
+}
+
+#[derive(Default)]
+pub struct Threads {
+    seen: HashMap<u32, Thread>,
+    totals: [Option<u64>; 3],
+}
+
+impl Threads {
+    /// Sets the wait, the switches and the memory, which every live thread's `status` gives for the process.
+    pub fn read(&mut self, proc: &mut Proc, pid: u32, has_several: bool, counters: &mut ProcessCounters) {
+        let tids = if has_several { proc.numbered(&format!("{pid}/task")) } else { vec![pid] };
+        let mut memory = None;
+        let mut seen = HashMap::with_capacity(tids.len());
+        for tid in tids {
+            let folder = if has_several { format!("{pid}/task/{tid}") } else { pid.to_string() };
+            let before = self.seen.get(&tid).copied().unwrap_or_default();
+            let mut thread = before;
+            if let Some((run, wait)) = proc.read(&format!("{folder}/schedstat")).and_then(schedstat) {
+                (thread.run_nanos, thread.counts[0]) = (Some(run), Some(wait));
+            }
+            // A thread that has not run has not switched either.
+            let has_rested = thread.run_nanos.is_some() && thread == before;
+            if (memory.is_none() || !has_rested)
+                && let Some(status) = proc.read(&format!("{folder}/status"))
+            {
+                let [voluntary, involuntary, kib @ ..] = numbers(status, STATUS_KEYS);
+                thread.counts = [thread.counts[0], voluntary, involuntary];
+                memory = memory.or(kib[0].map(|_| kib));
+            }
+            self.add(&before, &thread);
+            seen.insert(tid, thread);
+        }
+        self.seen = seen;
+
+        let [wait_nanos, voluntary, involuntary] = self.totals;
+        counters.set(C::WaitMicros, wait_nanos.map(|nanos| nanos / 1000));
+        counters.set(C::VoluntarySwitches, voluntary);
+        counters.set(C::InvoluntarySwitches, involuntary);
+        for (counter, kib) in MEMORY.into_iter().zip(memory.unwrap_or_default()) {
+            counters.set(counter, kib_to_bytes(kib));
+        }
+    }
+
+    fn add(&mut self, before: &Thread, now: &Thread) {
+        for ((total, before), now) in self.totals.iter_mut().zip(before.counts).zip(now.counts) {
+            if let Some(now) = now {
+                // A count that fell is a new thread's, under a reused id.
+                let rise = now.checked_sub(before.unwrap_or(0)).unwrap_or(now);
+                *total = Some(total.unwrap_or(0).saturating_add(rise));
+            }
+        }
+    }
+}
+
+/// Nanoseconds on a CPU, and waiting for one.
+fn schedstat(text: &[u8]) -> Option<(u64, u64)> {
+    let mut columns = words(text).map_while(number);
+    columns.next().zip(columns.next())
+}
+
+const MEMORY: [C; 4] = [C::RssBytes, C::AnonBytes, C::SharedBytes, C::SwapBytes];
+/// The switches, then [`MEMORY`].
+const STATUS_KEYS: [&str; 6] =
+    ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:", "VmRSS:", "RssAnon:", "RssShmem:", "VmSwap:"];

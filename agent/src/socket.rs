@@ -1,0 +1,85 @@
+//! The Unix socket between runners and their node's agent: where it is, and one JSON message for each line.
+
+use std::fmt;
+use std::io::{self, BufRead, Read};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::PathBuf;
+
+use relume_protocol::command::MAX_LINE_BYTES;
+use serde::de::DeserializeOwned;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Address {
+    /// The abstract name at which this user's agent listens unless told otherwise.
+    WellKnown {
+        uid: u32,
+    },
+    Path(PathBuf),
+}
+
+impl Address {
+    pub fn own() -> Self {
+        Self::WellKnown { uid: rustix::process::geteuid().as_raw() }
+    }
+
+    /// Where a runner looks: its own user's agent, then root's.
+    pub fn usual() -> Vec<Self> {
+        let mut addresses = vec![Self::own(), Self::WellKnown { uid: 0 }];
+        addresses.dedup();
+        addresses
+    }
+
+    fn socket_address(&self) -> io::Result<SocketAddr> {
+        match self {
+            Self::WellKnown { uid } => SocketAddr::from_abstract_name(format!("relume/agent/{uid}")),
+            Self::Path(path) => SocketAddr::from_pathname(path),
+        }
+    }
+
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        let stream = UnixStream::connect_addr(&self.socket_address()?)?;
+        // Anyone can take an abstract name.
+        if let Self::WellKnown { uid } = *self
+            && rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw() != uid
+        {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "another user is listening there"));
+        }
+        Ok(stream)
+    }
+
+    /// Every user may connect: the agent knows each caller by `SO_PEERCRED`.
+    pub fn listen(&self) -> io::Result<UnixListener> {
+        let Self::Path(path) = self else { return UnixListener::bind_addr(&self.socket_address()?) };
+        let is_socket = path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
+        if is_socket && self.connect().is_err() {
+            std::fs::remove_file(path)?;
+        }
+        let listener = UnixListener::bind(path)?;
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+        Ok(listener)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::WellKnown { uid } => write!(f, "@relume/agent/{uid}"),
+            Self::Path(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// The next message that this release understands, or `None` once the peer has gone or has overrun the limit.
+pub(crate) fn receive<T: DeserializeOwned>(reader: &mut impl BufRead) -> Option<T> {
+    loop {
+        let mut line = Vec::new();
+        reader.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).ok()?;
+        line.pop().filter(|&end| end == b'\n')?;
+        match serde_json::from_slice(&line) {
+            Ok(message) => return Some(message),
+            Err(error) => tracing::debug!(%error, "passing over a message"),
+        }
+    }
+}
