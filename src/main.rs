@@ -1,1 +1,120 @@
-fn main() {}
+//! The `relume` command. This crate parses arguments, wires the parts together and prints.
+
+mod commands;
+mod daemon;
+mod local_jobs;
+mod narrate;
+mod node_agent;
+mod source;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use relume_agent::runner::RunnerError;
+use relume_analytics::model::{ModelError, TrainError};
+use relume_analytics::recording::RecordingError;
+
+use commands::{collector, demo, diagnose, events, init, inject, load, model, run, status};
+
+const HELP: &str = "\
+{about}
+
+{usage-heading} {usage}
+
+Protect a job:
+  demo       See the whole loop on this machine, with real faults
+  run        Run a job under protection
+
+Look:
+  status     Show what is running and what is at risk
+  events     Print the journal
+  diagnose   Find faults in recorded telemetry
+
+Run a site:
+  up         Run an agent and a collector in one process, for one machine
+  init       Write a cluster's settings and key, and create its Kafka topics
+  agent      Run a node's agent
+  collector  Run the collector
+
+Train and test:
+  train      Fit a model to labelled recordings
+  evaluate   Score a model on labelled recordings
+  load       Run a synthetic job
+  inject     Cause a fault for a while
+
+Options:
+{options}
+
+`relume COMMAND --help` gives a command's flags and an example.
+";
+
+/// relume keeps long-running compute jobs alive.
+#[derive(Parser)]
+#[command(version, help_template = HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Run(Box<run::Args>),
+    Status(status::Args),
+    Events(events::Args),
+    Diagnose(diagnose::Args),
+    Up(collector::UpArgs),
+    Init(init::Args),
+    Agent(node_agent::Args),
+    Collector(collector::Args),
+    Train(model::TrainArgs),
+    Evaluate(model::EvaluateArgs),
+    Load(load::Args),
+    Inject(inject::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let is_daemon = matches!(command, Command::Up(_) | Command::Agent(_) | Command::Collector(_));
+    if is_daemon {
+        daemon::start_logs()
+    } else {
+        narrate::start_logs()
+    }
+    let out = &mut std::io::stdout();
+    let result = match command {
+        Command::Run(args) => return run::run(*args).unwrap_or_else(fail),
+        Command::Demo(args) => demo::run(&args, out),
+        Command::Status(args) => status::run(&args, out),
+        Command::Events(args) => events::run(&args, out),
+        Command::Diagnose(args) => diagnose::run(&args, out),
+        Command::Up(args) => collector::up(args),
+        Command::Init(args) => init::run(args, out),
+        Command::Agent(args) => node_agent::run(args),
+        Command::Collector(args) => collector::run(args),
+        Command::Train(args) => model::train(&args, out),
+        Command::Evaluate(args) => model::evaluate(&args, out),
+        Command::Load(args) => load::run(args),
+        Command::Inject(args) => inject::run(&args),
+    };
+    match result.and_then(|()| Ok(out.flush()?)) {
+        // Whoever reads our output has seen enough.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|io: &std::io::Error| io.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        result => result.map_or_else(fail, |()| ExitCode::SUCCESS),
+    }
+}
+
+fn fail(error: anyhow::Error) -> ExitCode {
+    let is_wrong_file = error.is::<RecordingError>()
+        || error.is::<ModelError>()
+        || error.is::<TrainError>()
+        || matches!(error.downcast_ref(), Some(RunnerError::From { .. }));
+    daemon::fail(&error, is_wrong_file)
+}

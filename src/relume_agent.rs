@@ -1,1 +1,21 @@
-fn main() {}
+//! `relume agent` as a binary of its own, without the collector's libraries, for every host of a cluster.
+
+mod daemon;
+mod node_agent;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "relume-agent", version)]
+struct Cli {
+    #[command(flatten)]
+    args: node_agent::Args,
+}
+
+fn main() -> ExitCode {
+    let Cli { args } = Cli::parse();
+    daemon::start_logs();
+    node_agent::run(args).map_or_else(|error| daemon::fail(&error, false), |()| ExitCode::SUCCESS)
+}

@@ -1,1 +1,13 @@
+//! Computation with no clock, socket or process. Samples become [`signals`], signals become [`features`], and the
+//! [`diagnoser`] turns those into findings with the [`model`]. Live operation, replay and training share each step.
 
+pub mod diagnoser;
+pub mod evaluation;
+pub mod features;
+pub mod history;
+pub mod model;
+pub mod recording;
+pub mod signals;
+#[cfg(test)]
+mod testing;
+mod totals;

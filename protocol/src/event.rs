@@ -234,7 +234,9 @@ impl Origin {
         Self { name: format!("{writer}/{run:016x}"), sequence: 0 }
     }
 
-    pub fn stamp(&mut self, event: Event) -> Entry {
+    /// Times are cut to microseconds, which is what most readers of RFC 3339 can take.
+    pub fn stamp(&mut self, mut event: Event) -> Entry {
+        event.time = Timestamp::from_microsecond(event.time.as_microsecond()).unwrap_or(event.time);
         self.sequence += 1;
         Entry { event, origin: self.name.clone(), sequence: self.sequence }
     }

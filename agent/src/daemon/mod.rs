@@ -70,6 +70,11 @@ impl Agent {
         Ok(theirs)
     }
 
+    /// False once the sampler has failed.
+    pub fn is_alive(&self) -> bool {
+        !self.sampling.is_finished()
+    }
+
     /// Stops sampling. The other threads end when the bus is closed, or with the process.
     pub fn stop(self) {
         drop(self.stop);

@@ -109,12 +109,8 @@ impl Progress {
         self.firm_advances > 1
     }
 
-    pub fn quiet(&self) -> Duration {
-        self.quiet
-    }
-
-    /// The declared limit on [`Self::quiet`].
-    pub fn quiet_limit(&self) -> Option<Duration> {
+    /// The declared limit on time without progress.
+    fn quiet_limit(&self) -> Option<Duration> {
         let limit = if self.advances == 0 { self.spec.start_within } else { self.spec.stall_after }?;
         Some(if self.is_buffered { limit.max(BUFFERED_GAPS * self.longest_gap) } else { limit })
     }
@@ -159,7 +155,7 @@ mod tests {
         progress.pass(SECOND, true, &output(None));
         assert_eq!(progress.quiet_limit(), Some(600 * SECOND));
         progress.pass(SECOND, true, &output(Some(1)));
-        assert_eq!((progress.quiet(), progress.quiet_limit()), (Duration::ZERO, Some(5 * SECOND)));
+        assert_eq!((progress.quiet, progress.quiet_limit()), (Duration::ZERO, Some(5 * SECOND)));
     }
 
     #[test]
@@ -168,7 +164,7 @@ mod tests {
         for step in [Some(7), None, Some(7), None] {
             progress.pass(SECOND, true, &output(step));
         }
-        assert_eq!(progress.quiet(), 3 * SECOND);
+        assert_eq!(progress.quiet, 3 * SECOND);
     }
 
     #[test]
@@ -178,17 +174,17 @@ mod tests {
         progress.pass(SECOND, true, &Seen { is_unreadable: true, ..Seen::default() });
         progress.notified(&notify::Notice::Extend(3 * SECOND));
         progress.pass(4 * SECOND, true, &Seen::default());
-        assert_eq!(progress.quiet(), SECOND);
+        assert_eq!(progress.quiet, SECOND);
     }
 
     #[test]
     fn output_stops_counting_once_the_job_reports_its_own_progress() {
         let mut progress = progress(None, None);
         progress.pass(SECOND, true, &output(None));
-        assert_eq!(progress.quiet(), Duration::ZERO);
+        assert_eq!(progress.quiet, Duration::ZERO);
         progress.notified(&notify::Notice::Step(1));
         progress.pass(SECOND, true, &output(None));
-        assert_eq!(progress.quiet(), SECOND);
+        assert_eq!(progress.quiet, SECOND);
     }
 
     #[test]

@@ -165,7 +165,9 @@ fn request(written: WrittenRequest, file: &SettingsFile) -> Result<Request> {
         }
         (None, None, Some(path)) if !path.is_empty() => RequestBy::File(path.into()),
         _ => {
-            return Err(file.fault("checkpoint.request", "give exactly one of `signal`, `command` and `file`"));
+            return Err(
+                file.fault("checkpoint.request", "give exactly one of `signal`, `command` and `file`")
+            );
         }
     };
     Ok(Request { by, stops: written.stops })

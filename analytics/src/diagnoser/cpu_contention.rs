@@ -1,0 +1,75 @@
+//! Other work takes the CPUs that the subject wants.
+
+use std::collections::HashSet;
+
+use relume_protocol::counters::{NodeCounter, ProcessCounter};
+use relume_protocol::sample::Process;
+
+use super::suspects::{Suspects, culprit};
+use super::{Harm, KEEP_SCORE, Reading};
+use crate::features::Features;
+use crate::model::Model;
+use crate::signals::{Activity, Signals};
+
+const MEMORY_SAMPLES: f64 = 8.0;
+/// In cores: a member that waits less is not being held up, and a process that runs less holds up nobody.
+const NOTABLE: f64 = 0.05;
+/// Work on other CPUs than those the job waits for counts this much.
+const ELSEWHERE: f64 = 0.25;
+
+#[derive(Default)]
+pub struct CpuContention {
+    suspects: Suspects,
+    /// The job's lowest share of waiting so far.
+    calmest: Option<f64>,
+}
+
+impl CpuContention {
+    pub fn read(&mut self, signals: &Signals, features: &Features, model: &Model) -> Option<Reading> {
+        self.weigh(signals);
+        let row = features.cpu_row()?;
+        let share = features.wait_share();
+        let calmest = *self.calmest.insert(self.calmest.map_or(share, |calmest| calmest.min(share)));
+        let score = model.score(&row).filter(|&score| score >= KEEP_SCORE)?;
+
+        let percent = |share: f64| (100.0 * share).round();
+        let evidence = match signals.job {
+            Some(_) if calmest < share / 2.0 => {
+                format!("waited for a CPU {}% of the time; earlier {}%", percent(share), percent(calmest))
+            }
+            Some(_) => format!("waited for a CPU {}% of the time, while other processes ran", percent(share)),
+            None => format!(
+                "more threads were ready to run than the node's {} CPUs in {}% of the last {} samples",
+                signals.sample.counters.get(NodeCounter::Cpus)?,
+                percent(row.values[0]),
+                row.span,
+            ),
+        };
+        let culprit = self.hog(signals).map(culprit);
+        Some(Reading { score, matters: true, harm: Harm::Waiting { share }, culprit, evidence })
+    }
+
+    fn weigh(&mut self, signals: &Signals) {
+        let cpu = |activity: &Activity| activity.process.counters.get(ProcessCounter::LastCpu);
+        let waiting = signals.members().filter(|member| member.wait_cores > Some(NOTABLE));
+        let contended: HashSet<_> = waiting.filter_map(cpu).collect();
+        let others =
+            signals.activities.iter().filter(|other| signals.job.is_none() || !signals.is_member(other));
+        let weight = |other: &Activity| match cpu(other) {
+            Some(cpu) if signals.job.is_some() && !contended.contains(&cpu) => ELSEWHERE * other.cpu_cores,
+            _ => other.cpu_cores,
+        };
+        self.suspects.weigh(MEMORY_SAMPLES, others.map(|other| (other, weight(other))));
+    }
+
+    /// On a node without jobs nothing says whose the CPUs are, so the busy process that came last is named.
+    fn hog<'a>(&self, signals: &Signals<'a>) -> Option<&'a Process> {
+        let (prime, most) = self.suspects.prime(signals.activities).filter(|&(_, most)| most > NOTABLE)?;
+        if signals.job.is_some() {
+            return Some(prime);
+        }
+        let busy = self.suspects.among(signals.activities).filter(|&(_, tally)| tally > most / 4.0);
+        busy.map(|(process, _)| process)
+            .max_by_key(|process| (process.identity.start_ticks, process.identity.pid))
+    }
+}

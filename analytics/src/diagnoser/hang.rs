@@ -1,0 +1,115 @@
+//! A job that used to make progress has stopped making any. CPU use is not progress: ranks spin while they wait.
+//!
+//! It takes a limit that the job declared, or a rhythm that this attempt has shown. A job with neither is quiet,
+//! not hung. A learned limit is the longer the less the counters confirm it.
+
+use std::time::Duration;
+
+use relume_protocol::sample::{JobSample, Phase, Process};
+use relume_protocol::units::span;
+
+use super::suspects::culprit;
+use super::{Harm, Reading};
+use crate::signals::Signals;
+
+/// A rhythm is learned from this many samples with progress.
+const BEATS: u32 = 12;
+/// In cores.
+const IDLE: f64 = 0.05;
+const SPINNING: f64 = 0.2;
+
+#[derive(Default)]
+pub struct Hang {
+    advances: u64,
+    beats: u32,
+    quiet: Duration,
+    longest_gap: Duration,
+    /// Since the last progress.
+    cpu_seconds: f64,
+    /// In a row, with a process stopped while others were not.
+    stopped_samples: u32,
+}
+
+/// A learned limit: this many of the longest gap, and at least this many samples.
+struct Patience {
+    gaps: u32,
+    samples: u32,
+    confidence: f64,
+}
+
+impl Hang {
+    pub fn read(&mut self, signals: &Signals) -> Option<Reading> {
+        let job = signals.job?;
+        self.learn(signals, job);
+        let (limit, score) = match (job.phase, job.quiet_limit) {
+            (Phase::Starting | Phase::Running, Some(declared)) => (declared, 1.0),
+            (Phase::Running, None) => {
+                let Patience { gaps, samples, confidence } = self.patience(job)?;
+                ((self.longest_gap * gaps).max(signals.sample.interval * samples), confidence)
+            }
+            _ => return None,
+        };
+        if job.quiet < limit {
+            return None;
+        }
+        let since = job.step.map_or_else(String::new, |step| format!(" since step {step}"));
+        let measure = match job.quiet_limit {
+            Some(_) => format!("the job allows {}", span(limit)),
+            None => format!("the longest pause before was {}", span(self.longest_gap)),
+        };
+        let evidence = format!("no progress for {}{since}; {measure}", span(job.quiet));
+        Some(Reading {
+            score,
+            matters: true,
+            harm: Harm::Stalled,
+            culprit: odd_one(signals).map(culprit),
+            evidence,
+        })
+    }
+
+    fn learn(&mut self, signals: &Signals, job: &JobSample) {
+        if job.advances != self.advances {
+            // Start-up is no part of the rhythm.
+            if self.advances > 0 {
+                self.beats += 1;
+                self.longest_gap = self.longest_gap.max(self.quiet + signals.sample.interval);
+            }
+            (self.advances, self.cpu_seconds) = (job.advances, 0.0);
+        } else {
+            self.cpu_seconds += signals.used.cpu_micros as f64 / 1e6;
+        }
+        self.quiet = job.quiet;
+        let is_any_stopped = signals.members().any(|member| member.process.is_stopped());
+        self.stopped_samples = if is_any_stopped { self.stopped_samples + 1 } else { 0 };
+    }
+
+    fn patience(&self, job: &JobSample) -> Option<Patience> {
+        // After its last step, a job may take any time to write its results.
+        let is_finishing = job.step.zip(job.total).is_some_and(|(step, total)| step >= total);
+        let is_idle = self.cpu_seconds < IDLE * job.quiet.as_secs_f64();
+        match (is_idle, job.output_only) {
+            _ if self.beats < BEATS => None,
+            _ if self.stopped_samples >= 10 => Some(Patience { gaps: 10, samples: 30, confidence: 0.95 }),
+            _ if is_finishing => None,
+            (true, false) => Some(Patience { gaps: 10, samples: 60, confidence: 0.9 }),
+            (true, true) | (false, false) => Some(Patience { gaps: 30, samples: 600, confidence: 0.8 }),
+            (false, true) => None,
+        }
+    }
+}
+
+/// The process that the others are waiting for, if one stands out.
+fn odd_one<'a>(signals: &Signals<'a>) -> Option<&'a Process> {
+    let living = || signals.members().filter(|member| !member.process.is_zombie());
+    let stopped = living().find(|member| member.process.is_stopped());
+    let blocked = living().find(|member| member.process.state == b'D');
+    let ranks = || living().filter(|member| member.process.identity.rank.is_some());
+    let spinning: Vec<_> =
+        ranks().filter(|r| r.cpu_cores > SPINNING).map(|r| r.process.identity.rank).collect();
+    let mut resting = ranks().filter(|rank| !spinning.contains(&rank.process.identity.rank));
+    let sole_resting = resting.next().filter(|first| {
+        !spinning.is_empty()
+            && resting.all(|other| other.process.identity.rank == first.process.identity.rank)
+    });
+    stopped.or(blocked).or(sole_resting).map(|member| member.process)
+}

@@ -1,0 +1,64 @@
+//! Memory that cannot be reclaimed keeps growing.
+
+use relume_protocol::units::{seconds, size, span};
+
+use super::suspects::{Suspects, culprit};
+use super::{Harm, KEEP_SCORE, OPEN_SCORE, Reading};
+use crate::features::Features;
+use crate::model::Model;
+use crate::signals::Signals;
+
+const MEMORY_SAMPLES: f64 = 24.0;
+/// Growth is worth a finding once it has taken this share of the room that is left.
+const NOTABLE_SHARE: f64 = 0.01;
+/// Memory is rising if it passed its peak within this many samples.
+const RISING_SAMPLES: u32 = 12;
+
+#[derive(Default)]
+pub struct MemoryLeak {
+    suspects: Suspects,
+    /// Where the growth that is now suspect began.
+    from_bytes: Option<u64>,
+    peak_bytes: u64,
+    samples_since_peak: u32,
+}
+
+impl MemoryLeak {
+    pub fn read(&mut self, signals: &Signals, features: &Features, model: &Model) -> Option<Reading> {
+        self.suspects.weigh(MEMORY_SAMPLES, signals.members().map(|member| (member, member.growth_bytes)));
+        let (used, room) = (signals.memory_bytes?, signals.room_bytes?);
+
+        // The shortest window that is sure gives the most recent rate.
+        let scored = features.growths().filter_map(|growth| Some((model.score(&growth.row)?, growth)));
+        let best =
+            scored.reduce(|best, next| if best.0 >= OPEN_SCORE || best.0 >= next.0 { best } else { next });
+        let Some((score, growth)) = best.filter(|&(score, _)| score >= KEEP_SCORE) else {
+            (self.from_bytes, self.peak_bytes) = (None, 0);
+            return None;
+        };
+        let from_bytes = *self.from_bytes.get_or_insert(growth.from_bytes);
+        self.samples_since_peak = if used > self.peak_bytes { 0 } else { self.samples_since_peak + 1 };
+        self.peak_bytes = self.peak_bytes.max(used);
+
+        let time_left = seconds(room as f64 / growth.bytes_per_second);
+        let evidence = format!(
+            "memory has grown from {} to {}, now by {} a second; at that rate it reaches {} in {}",
+            size(from_bytes),
+            size(used),
+            size(growth.bytes_per_second as u64),
+            size(used + room),
+            span(time_left),
+        );
+        Some(Reading {
+            score,
+            matters: used.saturating_sub(from_bytes) as f64 >= NOTABLE_SHARE * room as f64,
+            harm: Harm::NearingLimit {
+                time_left,
+                used_share: used as f64 / (used + room) as f64,
+                is_rising: self.samples_since_peak < RISING_SAMPLES,
+            },
+            culprit: self.suspects.prime(signals.activities).map(|(process, _)| culprit(process)),
+            evidence,
+        })
+    }
+}

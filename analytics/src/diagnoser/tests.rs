@@ -1,0 +1,173 @@
+//! Timelines of a made-up node, judged by the shipped model.
+
+use relume_protocol::counters::{NodeCounter as N, ProcessCounter as C};
+use relume_protocol::sample::Phase;
+
+use super::*;
+use crate::testing::{MIB, Node};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Timeline {
+    node: Node,
+    diagnoser: Diagnoser,
+    latest: Vec<Assessment>,
+}
+
+impl Timeline {
+    /// Begins with a healthy half minute.
+    fn new(interval: Duration) -> Self {
+        let diagnoser = Diagnoser::new(Arc::new(Model::shipped()));
+        let mut timeline = Self { node: Node::new(interval), diagnoser, latest: Vec::new() };
+        assert_eq!(timeline.pass(30, |node, _| work(node)), [""; 0]);
+        timeline
+    }
+
+    /// The findings that open (`+`) and close (`-`) in the next samples.
+    fn pass(&mut self, samples: u64, mut each: impl FnMut(&mut Node, u64)) -> Vec<String> {
+        let mut told = Vec::new();
+        for index in 0..samples {
+            each(&mut self.node, index);
+            let Diagnosis { events, jobs } = self.diagnoser.step(self.node.next());
+            self.latest = jobs;
+            told.extend(events.into_iter().map(|event| match event.what {
+                What::FindingOpened(Finding { kind, culprit, .. }) => {
+                    format!("+{kind} {}", culprit.map_or("-".into(), |culprit| culprit.name))
+                }
+                What::FindingClosed(finding) => format!("-{}", finding.kind),
+                other => panic!("{other:?}"),
+            }));
+        }
+        told
+    }
+}
+
+fn work(node: &mut Node) {
+    (0..2).for_each(|rank| node.run(rank, 1.0, 0.0));
+    node.advance();
+}
+
+fn grow(node: &mut Node, bytes: i64) {
+    work(node);
+    node.add(1, C::AnonBytes, bytes);
+}
+
+#[test]
+fn a_hog_is_found_and_named_at_any_interval_and_the_finding_closes() {
+    for interval in [SECOND / 10, SECOND, 10 * SECOND] {
+        let mut timeline = Timeline::new(interval);
+        let contended = |node: &mut Node, _| {
+            node.run(0, 1.0, 0.0);
+            node.run(1, 0.5, 0.5);
+            node.run(2, 0.5, 0.5);
+        };
+        assert_eq!(timeline.pass(20, contended), ["+cpu_contention hog"]);
+        assert_eq!(timeline.pass(30, |node, _| work(node)), ["-cpu_contention"]);
+    }
+}
+
+#[test]
+fn a_busy_neighbour_and_a_job_that_crowds_itself_are_no_contention() {
+    let mut timeline = Timeline::new(SECOND);
+    let beside = |node: &mut Node, _| {
+        work(node);
+        node.run(2, 2.0, 0.0);
+    };
+    assert!(timeline.pass(100, beside).is_empty());
+    assert!(timeline.pass(100, |node, _| (0..2).for_each(|rank| node.run(rank, 2.0, 2.0))).is_empty());
+}
+
+#[test]
+fn a_leak_is_found_with_its_culprit_and_its_time_left() {
+    let mut timeline = Timeline::new(SECOND);
+    assert_eq!(timeline.pass(30, |node, _| grow(node, 10 * MIB as i64)), ["+memory_leak b"]);
+    let expected = Harm::NearingLimit { time_left: 150 * SECOND, used_share: 0.25, is_rising: true };
+    assert_eq!(timeline.latest[0].symptoms[0].harm, expected);
+    assert_eq!(timeline.pass(200, |node, _| work(node)), ["-memory_leak"]);
+}
+
+#[test]
+fn a_leak_in_rare_steps_or_under_a_saw_tooth_is_found() {
+    let steps = |node: &mut Node, index: u64| grow(node, if index.is_multiple_of(10) { 20 << 20 } else { 0 });
+    let saw = |node: &mut Node, index: u64| grow(node, if index % 8 == 7 { -60 << 20 } else { 10 << 20 });
+    assert_eq!(Timeline::new(SECOND).pass(100, steps), ["+memory_leak b"]);
+    assert_eq!(Timeline::new(SECOND).pass(100, saw), ["+memory_leak b"]);
+}
+
+#[test]
+fn page_cache_one_allocation_a_saw_tooth_and_a_trickle_are_no_leak() {
+    let mut timeline = Timeline::new(SECOND);
+    let caching = |node: &mut Node, index| {
+        work(node);
+        node.add(1, C::RssBytes, 20 << 20);
+        node.0.counters.set(N::CachedBytes, Some(index * 20 * MIB));
+    };
+    assert!(timeline.pass(100, caching).is_empty());
+    assert!(timeline.pass(300, |node, index| grow(node, if index < 4 { 200 << 20 } else { 0 })).is_empty());
+    assert!(
+        timeline
+            .pass(300, |node, index| grow(node, if index % 10 == 9 { -90 << 20 } else { 10 << 20 }))
+            .is_empty()
+    );
+    assert!(timeline.pass(300, |node, _| grow(node, 4096)).is_empty());
+}
+
+#[test]
+fn a_step_of_the_wall_clock_changes_no_rate() {
+    let mut timeline = Timeline::new(SECOND);
+    timeline.node.0.time -= 7200 * SECOND;
+    assert!(timeline.pass(1, |node, _| work(node)).is_empty());
+    assert_eq!(timeline.latest[0].cpu_cores, 2.0);
+}
+
+#[test]
+fn a_stopped_rank_beside_a_spinning_one_is_one_hang_that_names_it() {
+    let mut timeline = Timeline::new(SECOND);
+    timeline.node.0.processes[1].state = b'T';
+    let spin = |node: &mut Node, _| {
+        node.run(0, 1.0, 0.0);
+        node.stall();
+    };
+    assert_eq!(timeline.pass(40, spin), ["+hang b"]);
+    assert!(timeline.pass(500, spin).is_empty());
+}
+
+#[test]
+fn a_declared_limit_holds_only_while_the_job_should_be_advancing() {
+    for phase in [Phase::Saving, Phase::Suspended, Phase::Unknown, Phase::Stopping, Phase::Running] {
+        let mut timeline = Timeline::new(SECOND);
+        (timeline.node.job().phase, timeline.node.job().quiet_limit) = (phase, Some(5 * SECOND));
+        assert_eq!(timeline.pass(600, |node, _| node.stall()).is_empty(), phase != Phase::Running, "{phase}");
+    }
+}
+
+#[test]
+fn a_job_that_computes_in_silence_is_not_hung() {
+    let compute = |node: &mut Node, _| {
+        node.run(0, 1.0, 0.0);
+        node.stall();
+    };
+    let mut chatty_at_first = Timeline::new(SECOND);
+    chatty_at_first.node.job().output_only = true;
+    assert!(chatty_at_first.pass(5000, compute).is_empty());
+    let mut finishing = Timeline::new(SECOND);
+    finishing.node.job().total = finishing.node.job().step;
+    assert!(finishing.pass(5000, compute).is_empty());
+    assert!(Timeline::new(SECOND).pass(500, compute).is_empty());
+}
+
+#[test]
+fn nothing_of_an_old_attempt_judges_the_new_one() {
+    let mut timeline = Timeline::new(SECOND);
+    assert_eq!(timeline.pass(70, |node, _| node.stall()), ["+hang -"]);
+    timeline.node.job().attempt = 2;
+    assert_eq!(timeline.pass(1000, |node, _| node.stall()), ["-hang"]);
+}
+
+#[test]
+fn the_end_follows_from_the_recent_pace() {
+    let mut timeline = Timeline::new(SECOND);
+    timeline.node.job().total = Some(131);
+    timeline.pass(1, |node, _| work(node));
+    assert_eq!(timeline.latest[0].time_to_end, Some(100 * SECOND));
+}

@@ -1,0 +1,179 @@
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use polars::prelude::{Column, DataFrame, ParquetReader, PolarsResult, SerReader};
+use relume_protocol::counters::{NodeCounter, ProcessCounter};
+use relume_protocol::id::NodeName;
+use relume_protocol::sample::{Identity, JobSample, Phase, Process, Sample};
+
+use super::{HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
+
+/// Gives `each` the samples in the order in which the collector had them, with one segment in memory at a time.
+pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), HistoryError> {
+    // A collector that crashed has written some samples again.
+    let mut sequences: HashMap<(NodeName, u64), u64> = HashMap::new();
+    for (_, segment) in segments(folder)? {
+        let table = |name: &str| Table::read(folder.join(name).join(&segment));
+        let samples = table(NODES)?.samples()?;
+        let mut processes = table(PROCESSES)?.processes()?.into_iter().peekable();
+        let mut jobs = table(JOBS)?.jobs()?.into_iter().peekable();
+        let mut running: HashMap<NodeName, BTreeMap<u32, Process>> = HashMap::new();
+        for (index, mut sample) in (0..).zip(samples) {
+            let running = running.entry(sample.node.clone()).or_default();
+            while let Some((_, process, ended)) = processes.next_if(|row| row.0 == index) {
+                let pid = process.identity.pid;
+                if ended {
+                    running.remove(&pid)
+                } else {
+                    running.insert(pid, process)
+                };
+            }
+            sample.processes = running.values().cloned().collect();
+            sample.jobs =
+                std::iter::from_fn(|| jobs.next_if(|row| row.0 == index)).map(|row| row.1).collect();
+            let next = sequences.entry((sample.node.clone(), sample.agent_run)).or_default();
+            if sample.sequence >= *next {
+                *next = sample.sequence.saturating_add(1);
+                each(Arc::new(sample));
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Table {
+    path: PathBuf,
+    frame: DataFrame,
+}
+
+type Cells<T> = Result<Vec<Option<T>>, HistoryError>;
+
+impl Table {
+    fn read(path: PathBuf) -> Result<Self, HistoryError> {
+        let file = File::open(&path).map_err(HistoryError::at(&path))?;
+        let frame = ParquetReader::new(file).finish().map_err(HistoryError::at(&path))?;
+        Ok(Self { path, frame })
+    }
+
+    /// A column that an older release did not write is unknown in every row.
+    fn cells<'a, T: Clone>(
+        &'a self,
+        name: &str,
+        read: impl Fn(&'a Column) -> PolarsResult<Vec<Option<T>>>,
+    ) -> Cells<T> {
+        match self.frame.column(name) {
+            Ok(column) => read(column).map_err(HistoryError::at(&self.path)),
+            Err(_) => Ok(vec![None; self.frame.height()]),
+        }
+    }
+
+    fn numbers(&self, name: &str) -> Cells<u64> {
+        self.cells(name, |column| Ok(column.u64()?.iter().collect()))
+    }
+
+    fn texts(&self, name: &str) -> Cells<&str> {
+        self.cells(name, |column| Ok(column.str()?.iter().collect()))
+    }
+
+    fn flags(&self, name: &str) -> Cells<bool> {
+        self.cells(name, |column| Ok(column.bool()?.iter().collect()))
+    }
+
+    fn several<const N: usize>(&self, names: [&str; N]) -> Result<[Vec<Option<u64>>; N], HistoryError> {
+        let mut columns = [const { Vec::new() }; N];
+        for (column, name) in columns.iter_mut().zip(names) {
+            *column = self.numbers(name)?;
+        }
+        Ok(columns)
+    }
+
+    /// Returns a function that gives the known counters of a row.
+    fn counters<C: Copy + Into<&'static str>, Set: FromIterator<(C, u64)>>(
+        &self,
+        all: &'static [C],
+    ) -> Result<impl Fn(usize) -> Set, HistoryError> {
+        let columns =
+            all.iter().map(|&counter| self.numbers(counter.into())).collect::<Result<Vec<_>, _>>()?;
+        Ok(move |row: usize| {
+            all.iter().zip(&columns).filter_map(|(&c, column)| Some((c, column[row]?))).collect()
+        })
+    }
+
+    fn rows<T>(&self, row: impl Fn(usize) -> Option<T>) -> Result<Vec<T>, HistoryError> {
+        let damaged =
+            |index| HistoryError::at(&self.path)(format!("row {index} is not one that relume wrote"));
+        (0..self.frame.height()).map(|index| row(index).ok_or_else(|| damaged(index))).collect()
+    }
+
+    fn samples(&self) -> Result<Vec<Sample>, HistoryError> {
+        let [version, run, sequence, monotonic, interval] =
+            self.several(["version", "agent_run", "sequence", "monotonic_micros", "interval_micros"])?;
+        if version.iter().any(|&version| version > Some(VERSION)) {
+            return Err(HistoryError::at(&self.path)("a newer relume wrote it; read it with that release"));
+        }
+        let time = self.cells("time", |column| Ok(column.datetime()?.physical().iter().collect()))?;
+        let (node, counters) = (self.texts("node")?, self.counters(NodeCounter::ALL)?);
+        self.rows(|row| {
+            Some(Sample {
+                sequence: sequence[row]?,
+                time: Timestamp::from_microsecond(time[row]?).ok()?,
+                monotonic: Duration::from_micros(monotonic[row]?),
+                counters: counters(row),
+                ..Sample::empty(node[row]?.parse().ok()?, run[row]?, Duration::from_micros(interval[row]?))
+            })
+        })
+    }
+
+    fn processes(&self) -> Result<Vec<(u64, Process, bool)>, HistoryError> {
+        let [sample, pid, start, parent, rank] =
+            self.several(["sample", "pid", "start_ticks", "parent", "rank"])?;
+        let (name, job, state) = (self.texts("name")?, self.texts("job_id")?, self.texts("state")?);
+        let (ended, counters) = (self.flags("ended")?, self.counters(ProcessCounter::ALL)?);
+        self.rows(|row| {
+            let identity = Identity {
+                pid: pid[row]?.try_into().ok()?,
+                start_ticks: start[row]?,
+                parent: parent[row]?.try_into().ok()?,
+                name: name[row]?.to_owned(),
+                job: job[row].map(str::parse).transpose().ok()?,
+                rank: rank[row].map(u32::try_from).transpose().ok()?,
+            };
+            let state = state[row].and_then(|state| state.bytes().next()).unwrap_or(b'?');
+            Some((
+                sample[row]?,
+                Process { identity: Arc::new(identity), state, counters: counters(row) },
+                ended[row]?,
+            ))
+        })
+    }
+
+    fn jobs(&self) -> Result<Vec<(u64, JobSample)>, HistoryError> {
+        let [sample, attempt, step, total, advances] =
+            self.several(["sample", "attempt", "step", "total", "advances"])?;
+        let [quiet, quiet_limit, memory_limit, save] =
+            self.several(["quiet_micros", "quiet_limit_micros", "memory_limit_bytes", "save_micros"])?;
+        let (id, name, phase) = (self.texts("job_id")?, self.texts("job")?, self.texts("phase")?);
+        let output_only = self.flags("output_only")?;
+        self.rows(|row| {
+            let job = JobSample {
+                id: id[row]?.parse().ok()?,
+                name: name[row]?.to_owned(),
+                attempt: attempt[row]?.try_into().ok()?,
+                phase: phase[row]?.parse().unwrap_or(Phase::Unknown),
+                step: step[row],
+                total: total[row],
+                advances: advances[row]?,
+                output_only: output_only[row]?,
+                quiet: Duration::from_micros(quiet[row]?),
+                quiet_limit: quiet_limit[row].map(Duration::from_micros),
+                memory_limit_bytes: memory_limit[row],
+                save_time: save[row].map(Duration::from_micros),
+            };
+            Some((sample[row]?, job))
+        })
+    }
+}

@@ -1,0 +1,63 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use relume_protocol::sample::Sample;
+
+use super::*;
+use crate::testing::{Node, process};
+
+fn samples() -> Vec<Arc<Sample>> {
+    let mut nodes = [(); 2].map(|()| Node::new(Duration::from_millis(100)));
+    nodes[1].0.node = "n2".parse().unwrap();
+    nodes[1].0.jobs.clear();
+    let mut samples = Vec::new();
+    for index in 0..12 {
+        nodes[0].run(index % 2, 1.0, 0.5);
+        nodes[0].advance();
+        // A process that ends, and whose pid is taken by another with an odd name.
+        nodes[0].0.processes.truncate(3);
+        if index % 4 > 0 {
+            let mut extra = process(30, 10, "a) R 1 (b\n", None);
+            Arc::make_mut(&mut extra.identity).start_ticks = index as u64 / 2;
+            nodes[0].0.processes.push(extra);
+        }
+        samples.extend(nodes.each_mut().map(Node::next));
+    }
+    samples
+}
+
+fn write(folder: &Path, max_bytes: u64, segments: &[&[Arc<Sample>]]) {
+    for segment in segments {
+        let mut writer = Writer::open(folder, max_bytes).unwrap();
+        segment.iter().for_each(|sample| writer.push(sample));
+        writer.flush(Timestamp::UNIX_EPOCH).unwrap();
+    }
+}
+
+fn read(folder: &Path) -> Result<Vec<Arc<Sample>>, HistoryError> {
+    let mut samples = Vec::new();
+    replay(folder, |sample| samples.push(sample)).map(|()| samples)
+}
+
+#[test]
+fn samples_come_back_as_they_were_and_once_each() {
+    let (folder, samples) = (tempfile::tempdir().unwrap(), samples());
+    write(folder.path(), u64::MAX, &[&samples[..10], &samples[6..23], &samples[23..]]);
+    assert_eq!(read(folder.path()).unwrap(), samples);
+}
+
+#[test]
+fn past_the_bound_the_oldest_segments_go_and_the_rest_stand_alone() {
+    let (folder, samples) = (tempfile::tempdir().unwrap(), samples());
+    write(folder.path(), 1, &[&samples[..10], &samples[10..]]);
+    assert_eq!(read(folder.path()).unwrap(), samples[10..]);
+}
+
+#[test]
+fn a_damaged_file_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    write(folder.path(), u64::MAX, &[&samples()]);
+    std::fs::write(folder.path().join("jobs/day=1970-01-01/00000001.parquet"), "PAR1").unwrap();
+    assert!(read(folder.path()).unwrap_err().to_string().contains("jobs/day=1970-01-01/00000001.parquet"));
+}

@@ -1,0 +1,200 @@
+use std::collections::{HashMap, VecDeque};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use polars::prelude::{Column, DataFrame, Int64Chunked, IntoColumn, ParquetWriter, TimeUnit};
+use relume_protocol::counters::{NodeCounter, ProcessCounter};
+use relume_protocol::id::NodeName;
+use relume_protocol::sample::{self, JobSample, Process, Sample};
+use relume_protocol::units::micros;
+
+use super::{HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
+
+/// Collects samples, and writes them as segments.
+pub struct Writer {
+    folder: PathBuf,
+    max_bytes: u64,
+    /// Oldest first, each with its size.
+    written: VecDeque<(PathBuf, u64)>,
+    next_number: u64,
+    open: Segment,
+}
+
+#[derive(Default)]
+struct Segment {
+    /// Without their processes and jobs.
+    samples: Vec<Sample>,
+    processes: Vec<(usize, Process, bool)>,
+    jobs: Vec<(usize, JobSample)>,
+    latest: HashMap<NodeName, Arc<Sample>>,
+}
+
+impl Writer {
+    /// Past `max_bytes`, the oldest segments go.
+    pub fn open(folder: &Path, max_bytes: u64) -> Result<Self, HistoryError> {
+        fs::create_dir_all(folder.join(NODES)).map_err(HistoryError::at(folder))?;
+        let segments = segments(folder)?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            max_bytes,
+            next_number: segments.last().map_or(1, |(number, _)| number + 1),
+            written: segments.into_iter().map(|(_, path)| sized(folder, path)).collect(),
+            open: Segment::default(),
+        })
+    }
+
+    pub fn push(&mut self, sample: &Arc<Sample>) {
+        let Segment { samples, processes, jobs, latest } = &mut self.open;
+        let index = samples.len();
+        let before = latest.insert(sample.node.clone(), sample.clone());
+        let (before, now) = (before.as_ref().map_or(&[][..], |before| &before.processes), &sample.processes);
+        processes.extend(sample::gone(before, now).map(|process| (index, process.clone(), true)));
+        processes.extend(sample::changed(before, now).map(|(_, process)| (index, process.clone(), false)));
+        jobs.extend(sample.jobs.iter().map(|job| (index, job.clone())));
+        samples.push(Sample {
+            node: sample.node.clone(),
+            processes: Vec::new(),
+            jobs: Vec::new(),
+            ..**sample
+        });
+    }
+
+    /// Rows that are held in memory.
+    pub fn rows(&self) -> usize {
+        self.open.samples.len() + self.open.processes.len() + self.open.jobs.len()
+    }
+
+    /// Writes what was pushed, under the day of `now`. It is dropped from memory even if that fails.
+    pub fn flush(&mut self, now: Timestamp) -> Result<(), HistoryError> {
+        let segment = std::mem::take(&mut self.open);
+        if segment.samples.is_empty() {
+            return Ok(());
+        }
+        let name = PathBuf::from(format!("day={}/{:08}.parquet", now.strftime("%Y-%m-%d"), self.next_number));
+        self.next_number += 1;
+        for (table, columns) in
+            [(PROCESSES, segment.processes()), (JOBS, segment.jobs()), (NODES, segment.nodes())]
+        {
+            let path = self.folder.join(table).join(&name);
+            write_table(&path, columns)
+                .map_err(HistoryError::at(&path))
+                .inspect_err(|_| self.remove(&name))?;
+        }
+        self.written.push_back(sized(&self.folder, name));
+        let mut total: u64 = self.written.iter().map(|(_, bytes)| bytes).sum();
+        while total > self.max_bytes
+            && self.written.len() > 1
+            && let Some((oldest, bytes)) = self.written.pop_front()
+        {
+            self.remove(&oldest);
+            total -= bytes;
+        }
+        Ok(())
+    }
+
+    /// What cannot be removed only takes room, and a day's folder stays while it holds anything.
+    fn remove(&self, segment: &Path) {
+        for path in [NODES, PROCESSES, JOBS].map(|table| self.folder.join(table).join(segment)) {
+            let _ = fs::remove_file(path.with_extension("draft"));
+            let _ = fs::remove_file(&path);
+            let _ = path.parent().map(fs::remove_dir);
+        }
+    }
+}
+
+fn sized(folder: &Path, segment: PathBuf) -> (PathBuf, u64) {
+    let files = [NODES, PROCESSES, JOBS].map(|table| folder.join(table).join(&segment).metadata());
+    (segment, files.into_iter().flatten().map(|file| file.len()).sum())
+}
+
+fn write_table(path: &Path, columns: Vec<Column>) -> Result<(), Box<dyn std::error::Error>> {
+    let draft = path.with_extension("draft");
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let mut file = File::create(&draft)?;
+    ParquetWriter::new(&mut file).set_parallel(false).finish(&mut DataFrame::new_infer_height(columns)?)?;
+    file.sync_all()?;
+    Ok(fs::rename(draft, path)?)
+}
+
+fn numbers<R, N: Into<Option<u64>>>(name: &str, rows: &[R], value: impl Fn(&R) -> N) -> Column {
+    Column::new(name.into(), rows.iter().map(|row| value(row).into()).collect::<Vec<_>>())
+}
+
+fn texts<'a, R, T: Into<Option<&'a str>>>(name: &str, rows: &'a [R], value: impl Fn(&'a R) -> T) -> Column {
+    Column::new(name.into(), rows.iter().map(|row| value(row).into()).collect::<Vec<_>>())
+}
+
+fn flags<R>(name: &str, rows: &[R], value: impl Fn(&R) -> bool) -> Column {
+    Column::new(name.into(), rows.iter().map(value).collect::<Vec<_>>())
+}
+
+impl Segment {
+    /// The columns that every table begins with, for rows that belong to these samples.
+    fn heads(&self, indices: Vec<usize>) -> Vec<Column> {
+        let times = indices.iter().map(|&index| self.samples[index].time.as_microsecond()).collect();
+        vec![
+            Int64Chunked::from_vec("time".into(), times)
+                .into_datetime(TimeUnit::Microseconds, None)
+                .into_column(),
+            texts("node", &indices, |&index| self.samples[index].node.as_str()),
+            numbers("sample", &indices, |&index| index as u64),
+        ]
+    }
+
+    fn nodes(&self) -> Vec<Column> {
+        let rows = &self.samples;
+        let mut columns = self.heads((0..rows.len()).collect());
+        columns.extend([
+            numbers("version", rows, |_| VERSION),
+            numbers("agent_run", rows, |sample| sample.agent_run),
+            numbers("sequence", rows, |sample| sample.sequence),
+            numbers("monotonic_micros", rows, |sample| micros(sample.monotonic)),
+            numbers("interval_micros", rows, |sample| micros(sample.interval)),
+        ]);
+        columns.extend(
+            NodeCounter::ALL.iter().map(|&c| numbers(c.as_str(), rows, |sample| sample.counters.get(c))),
+        );
+        columns
+    }
+
+    fn processes(&self) -> Vec<Column> {
+        let mut columns = self.heads(self.processes.iter().map(|row| row.0).collect());
+        let rows: Vec<&Process> = self.processes.iter().map(|row| &row.1).collect();
+        columns.extend([
+            numbers("pid", &rows, |process| u64::from(process.identity.pid)),
+            numbers("start_ticks", &rows, |process| process.identity.start_ticks),
+            numbers("parent", &rows, |process| u64::from(process.identity.parent)),
+            texts("name", &rows, |process| process.identity.name.as_str()),
+            texts("job_id", &rows, |process| process.identity.job.as_ref().map(|job| job.as_str())),
+            numbers("rank", &rows, |process| process.identity.rank.map(u64::from)),
+            texts("state", &rows, |process| str::from_utf8(std::slice::from_ref(&process.state)).ok()),
+            flags("ended", &self.processes, |row| row.2),
+        ]);
+        columns.extend(
+            ProcessCounter::ALL.iter().map(|&c| numbers(c.as_str(), &rows, |row| row.counters.get(c))),
+        );
+        columns
+    }
+
+    fn jobs(&self) -> Vec<Column> {
+        let mut columns = self.heads(self.jobs.iter().map(|row| row.0).collect());
+        let rows: Vec<&JobSample> = self.jobs.iter().map(|row| &row.1).collect();
+        columns.extend([
+            texts("job_id", &rows, |job| job.id.as_str()),
+            texts("job", &rows, |job| job.name.as_str()),
+            numbers("attempt", &rows, |job| u64::from(job.attempt)),
+            texts("phase", &rows, |job| job.phase.as_str()),
+            numbers("step", &rows, |job| job.step),
+            numbers("total", &rows, |job| job.total),
+            numbers("advances", &rows, |job| job.advances),
+            flags("output_only", &rows, |job| job.output_only),
+            numbers("quiet_micros", &rows, |job| micros(job.quiet)),
+            numbers("quiet_limit_micros", &rows, |job| job.quiet_limit.map(micros)),
+            numbers("memory_limit_bytes", &rows, |job| job.memory_limit_bytes),
+            numbers("save_micros", &rows, |job| job.save_time.map(micros)),
+        ]);
+        columns
+    }
+}

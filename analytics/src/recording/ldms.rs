@@ -1,0 +1,156 @@
+//! The CSV files that LDMS's `store_csv` writes for its `meminfo` and `procstat` samplers.
+//!
+//! A row has `#Time` in Unix seconds, `ProducerName`, and the fields of the /proc file. Each sampler has a file of
+//! its own, and they need not begin or end together.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use relume_protocol::counters::{NodeCounter as N, NodeCounters};
+use relume_protocol::id::{NodeName, is_name_char};
+use relume_protocol::sample::Sample;
+use relume_protocol::units::INTERVALS;
+
+use super::RecordingError;
+use super::table::{self, Row};
+
+const KIB: u64 = 1024;
+/// `USER_HZ` is 100 on every architecture that LDMS runs on.
+const TICK_MICROS: u64 = 10_000;
+
+/// Each counter is the sum of some columns, times a unit.
+const COLUMNS: [(N, &[&str], u64); 17] = [
+    (N::Cpus, &["cores_up"], 1),
+    (N::CpuUserMicros, &["user", "nice"], TICK_MICROS),
+    (N::CpuSystemMicros, &["sys", "irq", "softirq"], TICK_MICROS),
+    (N::CpuIdleMicros, &["idle"], TICK_MICROS),
+    (N::CpuIowaitMicros, &["iowait"], TICK_MICROS),
+    (N::CpuStealMicros, &["steal"], TICK_MICROS),
+    (N::ContextSwitches, &["context_switches"], 1),
+    (N::Forks, &["processes"], 1),
+    (N::Runnable, &["procs_running"], 1),
+    (N::Blocked, &["procs_blocked"], 1),
+    (N::MemoryTotalBytes, &["MemTotal"], KIB),
+    (N::MemoryAvailableBytes, &["MemAvailable"], KIB),
+    (N::AnonBytes, &["AnonPages"], KIB),
+    (N::CachedBytes, &["Cached"], KIB),
+    (N::DirtyBytes, &["Dirty"], KIB),
+    (N::SwapTotalBytes, &["SwapTotal"], KIB),
+    (N::SwapFreeBytes, &["SwapFree"], KIB),
+];
+
+/// A file is of use only if it has all of one of these sets of columns.
+const NEEDED: [&[&str]; 2] = [&["AnonPages", "MemAvailable"], &["procs_running", "cores_up", "user", "sys"]];
+
+/// Those of `paths` that are named for a sampler that diagnosis reads.
+pub fn files(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    paths.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let is_beside_the_data =
+            name.starts_with(['.', '~']) || name.contains(".header") || name.contains(".kind");
+        (name.contains("meminfo") || name.contains("procstat")) && !is_beside_the_data && path.is_file()
+    });
+    paths
+}
+
+type Readings = BTreeMap<NodeName, Vec<(Timestamp, NodeCounters)>>;
+
+/// The samples of all nodes, in order of time.
+pub fn read(files: &[PathBuf]) -> Result<Vec<Sample>, RecordingError> {
+    let mut all = Readings::new();
+    let mut gaps = Vec::new();
+    for path in files {
+        for (node, mut readings) in read_file(path)? {
+            readings.sort_by_key(|&(time, _)| time);
+            gaps.extend(readings.windows(2).map(|pair| pair[1].0.duration_since(pair[0].0).unsigned_abs()));
+            all.entry(node).or_default().append(&mut readings);
+        }
+    }
+    gaps.sort();
+    let interval =
+        gaps.get(gaps.len() / 2).map(|gap| Duration::from_millis((gap.as_secs_f64() * 1e3).round() as u64));
+    let Some(interval) = interval.filter(|interval| INTERVALS.contains(interval)) else {
+        let problem = "its rows are too few, or their times are not between 10 ms and 5 min apart";
+        return Err(RecordingError::at(&files[0])(problem));
+    };
+    let mut samples: Vec<Sample> =
+        all.into_iter().flat_map(|(node, readings)| merge(node, readings, interval)).collect();
+    samples.sort_by_key(|sample| sample.time);
+    Ok(samples)
+}
+
+/// Readings within half an interval of the first are one sample.
+fn merge(node: NodeName, mut readings: Vec<(Timestamp, NodeCounters)>, interval: Duration) -> Vec<Sample> {
+    readings.sort_by_key(|&(time, _)| time);
+    let mut samples: Vec<Sample> = Vec::new();
+    for &(time, counters) in &readings {
+        let monotonic = time.duration_since(readings[0].0).unsigned_abs();
+        match samples.last_mut().filter(|last| monotonic - last.monotonic < interval / 2) {
+            Some(last) => {
+                N::ALL.iter().for_each(|&c| last.counters.set(c, counters.get(c).or(last.counters.get(c))))
+            }
+            None => {
+                let sequence = samples.len() as u64;
+                samples.push(Sample {
+                    sequence,
+                    time,
+                    monotonic,
+                    counters,
+                    ..Sample::empty(node.clone(), 0, interval)
+                });
+            }
+        }
+    }
+    samples
+}
+
+/// Where the wanted columns are in one file.
+struct Layout {
+    time: Option<usize>,
+    producer: Option<usize>,
+    counters: Vec<(N, Vec<usize>, u64)>,
+}
+
+impl Layout {
+    fn of(row: &Row) -> Result<Self, RecordingError> {
+        let lacking =
+            |names: &'static [&'static str]| names.iter().copied().filter(|name| row.column(name).is_none());
+        let nearest = NEEDED.iter().find(|names| lacking(names).count() < names.len()).unwrap_or(&NEEDED[0]);
+        if let Some(name) = lacking(&["Time"]).chain(lacking(nearest)).next() {
+            return Err(row.fault(format!("the header above has no column {name}")));
+        }
+        let located = |&(counter, names, unit): &(N, &[&str], u64)| {
+            row.column(names[0])
+                .map(|_| (counter, names.iter().filter_map(|name| row.column(name)).collect(), unit))
+        };
+        let counters = COLUMNS.iter().filter_map(located).collect();
+        Ok(Self { time: row.column("Time"), producer: row.column("ProducerName"), counters })
+    }
+}
+
+fn read_file(path: &Path) -> Result<Readings, RecordingError> {
+    let mut readings = Readings::new();
+    let mut known = None;
+    table::read(path, &["AnonPages", "procs_running"], table::LastLine::MayBeCut, |row| {
+        let layout = match &known {
+            Some(layout) => layout,
+            None => known.insert(Layout::of(row)?),
+        };
+        let time = row.time(layout.time)?.ok_or_else(|| row.fault("it has no time"))?;
+        let name = row.text(layout.producer).unwrap_or("node").replace(|c| !is_name_char(c), "-");
+        let node = name.parse::<NodeName>().map_err(|error| row.fault(error.to_string()))?;
+        let mut counters = NodeCounters::default();
+        for (counter, columns, unit) in &layout.counters {
+            let mut sum = Some(0u64);
+            for &column in columns {
+                sum = sum.zip(row.count(Some(column))?).and_then(|(sum, value)| sum.checked_add(value));
+            }
+            counters.set(*counter, sum.and_then(|sum| sum.checked_mul(*unit)));
+        }
+        readings.entry(node).or_default().push((time, counters));
+        Ok(())
+    })?;
+    Ok(readings)
+}

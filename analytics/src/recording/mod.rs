@@ -1,0 +1,69 @@
+//! Recorded telemetry, and labels for it: relume's own history, or the CSV files of LDMS.
+
+mod labels;
+mod ldms;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use relume_protocol::sample::Sample;
+
+use crate::history::{self, HistoryError};
+pub use labels::{Fault, Run, labelled_runs};
+
+/// History lies at most this deep below a job's folder: `.relume/NAME/history`.
+const HISTORY_DEPTH: usize = 3;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordingError {
+    #[error("{path:?}: {problem}")]
+    File { path: PathBuf, problem: String },
+    #[error("{path:?}, line {line}: {problem}")]
+    Line { path: PathBuf, line: u64, problem: String },
+    #[error(transparent)]
+    History(#[from] HistoryError),
+}
+
+impl RecordingError {
+    fn at<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
+        move |problem| Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+}
+
+/// The entries of a folder, by name.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>, RecordingError> {
+    let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = listed.map_err(RecordingError::at(folder))?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// Gives `each` the samples at `path`, each node's in order. `path` is a folder of LDMS files, one such file, or a
+/// folder that holds history.
+pub fn replay(path: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), RecordingError> {
+    let files = if path.is_file() { vec![path.to_owned()] } else { ldms::files(entries(path)?) };
+    if !files.is_empty() {
+        ldms::read(&files)?.into_iter().map(Arc::new).for_each(each);
+        return Ok(());
+    }
+    let histories = histories(path, HISTORY_DEPTH);
+    if histories.is_empty() {
+        let problem = "it holds neither relume's history nor LDMS files; give a state folder, or the folder that \
+                       holds meminfo.csv and procstat.csv";
+        return Err(RecordingError::at(path)(problem));
+    }
+    Ok(histories.iter().try_for_each(|folder| history::replay(folder, &mut each))?)
+}
+
+fn histories(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    match depth.checked_sub(1) {
+        _ if history::is_history(folder) => vec![folder.to_owned()],
+        Some(below) => {
+            entries(folder).into_iter().flatten().flat_map(|path| histories(&path, below)).collect()
+        }
+        None => Vec::new(),
+    }
+}

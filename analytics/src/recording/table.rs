@@ -1,0 +1,163 @@
+//! CSV files as people save them: any usual separator and letter case, empty rows, and lines above the header.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use jiff::Timestamp;
+use jiff::tz::Offset;
+
+use super::RecordingError;
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+const LINES_BEFORE_HEADER: u64 = 50;
+const MAX_HEADER_BYTES: u64 = 4 << 20;
+
+/// One row. A column's name is compared without case, spaces, `_` and `#`.
+pub struct Row<'a> {
+    path: &'a Path,
+    line: u64,
+    header: &'a [String],
+    cells: &'a csv::StringRecord,
+    has_decimal_comma: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LastLine {
+    Whole,
+    /// A recorder that is stopped leaves it unfinished, and then it is dropped.
+    MayBeCut,
+}
+
+fn plain(name: &str) -> String {
+    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// Calls `each` for every row below the first line that has one of the `telling` columns.
+pub fn read(
+    path: &Path,
+    telling: &[&str],
+    last_line: LastLine,
+    mut each: impl FnMut(&Row) -> Result<(), RecordingError>,
+) -> Result<(), RecordingError> {
+    let file = File::open(path).map_err(RecordingError::at(path))?;
+    let is_gzip = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
+    let source: Box<dyn Read> =
+        if is_gzip { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let mut source = BufReader::new(source);
+    let (header_line, separator, header) =
+        find_header(&mut source, telling).map_err(RecordingError::at(path))?;
+    let width = header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(source);
+    let mut cells = csv::StringRecord::new();
+    let mut cut_short = None;
+    while reader.read_record(&mut cells).map_err(RecordingError::at(path))? {
+        let line = header_line + cells.position().map_or(0, csv::Position::line);
+        let row = Row { path, line, header: &header, cells: &cells, has_decimal_comma: separator != b',' };
+        let is_header_again = || cells.iter().zip(&header).all(|(cell, name)| plain(cell) == *name);
+        if cells.iter().all(|cell| cell.trim().is_empty()) || is_header_again() {
+            continue;
+        }
+        if let Some(error) = cut_short.take() {
+            return Err(error);
+        }
+        let misfit = || row.fault(format!("it has {} fields, and the header has {width}", cells.len()));
+        if cells.len() < width && last_line == LastLine::MayBeCut {
+            cut_short = Some(misfit());
+        } else if cells.iter().skip(header.len()).any(|cell| !cell.trim().is_empty()) {
+            return Err(misfit());
+        } else {
+            each(&row)?;
+        }
+    }
+    Ok(())
+}
+
+/// The header's line number, its separator, and its names.
+fn find_header(source: &mut impl BufRead, telling: &[&str]) -> Result<(u64, u8, Vec<String>), String> {
+    for number in 1..=LINES_BEFORE_HEADER {
+        let mut line = String::new();
+        source
+            .take(MAX_HEADER_BYTES)
+            .read_line(&mut line)
+            .map_err(|error| format!("{error}; save it as UTF-8 CSV"))?;
+        for separator in SEPARATORS {
+            let names: Vec<String> = line.split(char::from(separator)).map(plain).collect();
+            if names.len() > 1 && telling.iter().any(|name| names.contains(&plain(name))) {
+                return Ok((number, separator, names));
+            }
+        }
+    }
+    Err(format!("no line near its top is a header with a column named {}", telling.join(" or ")))
+}
+
+impl Row<'_> {
+    pub fn fault(&self, problem: impl Into<String>) -> RecordingError {
+        RecordingError::Line { path: self.path.to_owned(), line: self.line, problem: problem.into() }
+    }
+
+    pub fn column(&self, name: &str) -> Option<usize> {
+        let name = plain(name);
+        self.header.iter().position(|found| *found == name)
+    }
+
+    /// `None` if there is no such column, or the cell is empty.
+    pub fn text(&self, column: Option<usize>) -> Option<&str> {
+        let text = self.cells.get(column?)?.trim().trim_matches('"');
+        let is_missing =
+            ["", "na", "n/a", "nan", "null", "-"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        (!is_missing).then_some(text)
+    }
+
+    /// A number that is not negative. One with an exponent is refused: a spreadsheet has rounded it.
+    pub fn number(&self, column: Option<usize>) -> Result<Option<f64>, RecordingError> {
+        let Some(text) = self.text(column) else { return Ok(None) };
+        self.parse_number(text)
+            .map(Some)
+            .ok_or_else(|| self.misread(text, column, "a plain number, as in 1234567.5"))
+    }
+
+    /// A count, in which a separator followed by three digits can only group thousands.
+    pub fn count(&self, column: Option<usize>) -> Result<Option<u64>, RecordingError> {
+        let Some(text) = self.text(column) else { return Ok(None) };
+        let mut groups = text.split([',', '.', ' ', '\'', '\u{a0}', '\u{202f}']);
+        let is_grouped =
+            groups.next().is_some_and(|first| first.len() <= 3) && groups.all(|group| group.len() == 3);
+        let ungrouped = || text.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "").parse().ok();
+        let whole =
+            || self.parse_number(text).filter(|number| number.fract() == 0.0).map(|number| number as u64);
+        let count = text.parse().ok().or_else(|| if is_grouped { ungrouped() } else { whole() });
+        count
+            .map(Some)
+            .ok_or_else(|| self.misread(text, column, "a whole number with all its digits, as in 1234567"))
+    }
+
+    /// Unix seconds, or an ISO 8601 date and time, which is in UTC unless it gives an offset.
+    pub fn time(&self, column: Option<usize>) -> Result<Option<Timestamp>, RecordingError> {
+        let Some(text) = self.text(column) else { return Ok(None) };
+        let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+        let time = match self.parse_number(text) {
+            Some(seconds) => Timestamp::from_microsecond((seconds * 1e6).round() as i64).ok(),
+            None => text.parse().ok().or_else(in_utc),
+        };
+        time.map(Some)
+            .ok_or_else(|| self.misread(text, column, "Unix seconds, or a time as in 2026-01-31T12:00:00Z"))
+    }
+
+    fn parse_number(&self, text: &str) -> Option<f64> {
+        let text = if self.has_decimal_comma { text.replacen(',', ".", 1) } else { text.to_owned() };
+        text.parse()
+            .ok()
+            .filter(|_| text.bytes().all(|byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'+')))
+    }
+
+    fn misread(&self, text: &str, column: Option<usize>, wanted: &str) -> RecordingError {
+        let name = column.map_or("", |column| &self.header[column]);
+        self.fault(format!(
+            "cannot read {:?} in column {name}; write {wanted}",
+            text.chars().take(40).collect::<String>()
+        ))
+    }
+}

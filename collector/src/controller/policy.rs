@@ -1,0 +1,63 @@
+//! What a symptom calls for. It is asked for every sample, and answers only when the time has come.
+
+use std::time::Duration;
+
+use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
+use relume_protocol::event::{ActionKind, Reason};
+use relume_protocol::units::{seconds, span};
+
+/// A symptom with less confidence is reported, and no more.
+const CONFIDENT: f64 = 0.7;
+/// Until a job has been seen to save, a save is taken to need a second, and its memory written at this rate.
+const ASSUMED_BYTES_PER_SECOND: f64 = 300e6;
+/// Memory use above this share of the limit leaves no margin, whatever the rate.
+const BRINK: f64 = 0.95;
+/// Below this share a job is left alone until the last moment: most growth levels off.
+const HALF_FULL: f64 = 0.6;
+const SHORTEST_SAVE_DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    pub action: ActionKind,
+    pub reason: Reason,
+    pub detail: String,
+    pub save_within: Option<Duration>,
+}
+
+pub fn propose(symptom: &Symptom, job: &Assessment, interval: Duration) -> Option<Proposal> {
+    if symptom.confidence < CONFIDENT {
+        return None;
+    }
+    let assumed = || seconds(1.0 + job.memory_bytes.unwrap_or(0) as f64 / ASSUMED_BYTES_PER_SECOND);
+    let save = job.job.save_time.map_or_else(assumed, |measured| seconds(measured.as_secs_f64()));
+    let deadline = (4 * save).max(SHORTEST_SAVE_DEADLINE);
+    match symptom.harm {
+        Harm::Stalled => Some(Proposal {
+            action: ActionKind::Restart,
+            reason: Reason::Hang,
+            detail: format!("it has made no progress for {}, so no save is awaited", span(job.job.quiet)),
+            save_within: None,
+        }),
+        Harm::NearingLimit { time_left, used_share, is_rising } => {
+            let saves = if used_share < HALF_FULL { 1 } else { 2 };
+            let lead = saves * save + 5 * interval + Duration::from_secs(1);
+            (is_rising && (time_left <= lead || used_share >= BRINK)).then(|| Proposal {
+                action: ActionKind::Restart,
+                reason: Reason::MemoryLeak,
+                detail: format!(
+                    "its memory is at {:.0}% of its limit with {} to go, and a save takes about {}",
+                    100.0 * used_share,
+                    span(time_left),
+                    span(save),
+                ),
+                save_within: Some(deadline.max(time_left)),
+            })
+        }
+        Harm::Waiting { share } => Some(Proposal {
+            action: ActionKind::Checkpoint,
+            reason: Reason::CpuContention,
+            detail: format!("it waits for a CPU {:.0}% of the time", 100.0 * share),
+            save_within: Some(deadline),
+        }),
+    }
+}

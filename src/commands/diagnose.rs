@@ -1,0 +1,45 @@
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use relume_analytics::diagnoser::Diagnoser;
+use relume_analytics::recording;
+use relume_protocol::event::What;
+
+use super::events::print;
+use super::model::ModelChoice;
+
+/// Find faults in recorded telemetry, as a live collector would have
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  relume diagnose .relume/melt")]
+pub struct Args {
+    /// A state folder with relume's history, or a folder of LDMS CSV files (plain or gzip)
+    path: PathBuf,
+    /// Print the finding_opened and finding_closed events as JSON lines
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelChoice,
+}
+
+pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
+    let model = Arc::new(args.model.load()?);
+    let mut nodes = HashMap::new();
+    let (mut samples, mut findings, mut printed) = (0u64, 0, Ok(()));
+    recording::replay(&args.path, |sample| {
+        samples += 1;
+        let diagnoser = nodes.entry(sample.node.clone()).or_insert_with(|| Diagnoser::new(model.clone()));
+        for event in diagnoser.step(sample).events {
+            findings += u64::from(matches!(event.what, What::FindingOpened(_)));
+            if printed.is_ok() {
+                printed = print(&event, args.json, out);
+            }
+        }
+    })?;
+    printed?;
+    if !args.json {
+        writeln!(out, "Findings: {findings}. Samples: {samples}. Nodes: {}.", nodes.len())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use relume_lab::load::{self, Load};
+use relume_protocol::units::{parse_duration, parse_size};
+
+use super::parse_share;
+
+/// Run a synthetic job. It prints "step N of M", saves on USR1, and resumes from RELUME_CHECKPOINT
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  relume run --checkpoint 'ck/state.*' -- relume load --steps 2000 --checkpoints ck"
+)]
+pub struct Args {
+    /// Worker processes, which go in lockstep
+    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    ranks: u16,
+    /// How many steps the job has
+    #[arg(long, value_name = "N", default_value = "1000")]
+    steps: u64,
+    /// The least time that a step takes
+    #[arg(long, value_name = "D", default_value = "20ms", value_parser = parse_duration)]
+    step_time: Duration,
+    /// The share of that time for which each rank computes
+    #[arg(long, value_name = "SHARE", default_value = "0.1", value_parser = parse_share)]
+    cpu: f64,
+    /// Each rank's working set
+    #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = parse_size)]
+    memory: u64,
+    /// Have the last rank leak this much each second, up to half of the machine's memory
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    leak: Option<u64>,
+    /// Let the leak level off at this size
+    #[arg(long, value_name = "SIZE", requires = "leak", value_parser = parse_size)]
+    leak_up_to: Option<u64>,
+    /// Leak only in this attempt
+    #[arg(long, value_name = "N", requires = "leak")]
+    leak_in_attempt: Option<u32>,
+    /// Save to state.STEP in this folder
+    #[arg(long, value_name = "DIR")]
+    checkpoints: Option<PathBuf>,
+    /// The steps between two saves
+    #[arg(long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(u64).range(1..))]
+    checkpoint_every: u64,
+    /// Write the result to this file too
+    #[arg(long, value_name = "FILE")]
+    result: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    as_rank: Option<u16>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let attempt = std::env::var("RELUME_ATTEMPT").ok().and_then(|number| number.parse().ok());
+    let leaks_now = args.leak_in_attempt.is_none() || args.leak_in_attempt == attempt;
+    let load = Load {
+        ranks: args.ranks,
+        steps: args.steps,
+        step_time: args.step_time,
+        cpu: args.cpu,
+        memory_bytes: args.memory,
+        leak_bytes_per_second: args.leak.filter(|_| leaks_now).unwrap_or(0),
+        leak_up_to_bytes: args.leak_up_to,
+        checkpoints: args.checkpoints.map(|folder| (folder, args.checkpoint_every)),
+        resume: std::env::var_os("RELUME_CHECKPOINT").map(PathBuf::from),
+        result: args.result,
+    };
+    let program = std::env::current_exe()?;
+    let rank_command = |number: u16| {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).args(["--as-rank", &number.to_string()]);
+        command
+    };
+    let done = match args.as_rank {
+        Some(number) => load::run_rank(&load, number),
+        None => load::run(&load, rank_command),
+    };
+    // Unlike a command that prints, a job whose output is cut off has failed.
+    done.map_err(|error| anyhow::anyhow!("load: {error}"))
+}

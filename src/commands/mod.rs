@@ -1,0 +1,20 @@
+//! One file for each command, or pair of commands, with its flags.
+
+pub mod collector;
+pub mod demo;
+pub mod diagnose;
+pub mod events;
+pub mod init;
+pub mod inject;
+pub mod load;
+pub mod model;
+pub mod run;
+pub mod status;
+
+/// Reads a number from 0 to 1.
+fn parse_share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or_else(|| "give a share from 0 to 1".into())
+}

@@ -1,0 +1,75 @@
+//! The job file's keys, as flags.
+
+use relume_protocol::job_file::{Paths, Written, WrittenCheckpoint, WrittenRequest};
+
+/// Each takes the place of its key in the job file, and is checked with it.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job settings")]
+pub struct JobFlags {
+    /// The job's name
+    #[arg(long)]
+    pub name: Option<String>,
+    /// A glob for the job's checkpoints
+    #[arg(long, value_name = "GLOB")]
+    checkpoint: Option<String>,
+    /// Their format: files or lammps
+    #[arg(long, value_name = "F")]
+    format: Option<String>,
+    /// A word to add to the command when it resumes; {checkpoint} stands for the path. Repeat it for more
+    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
+    resume_arg: Vec<String>,
+    /// The signal on which the job saves
+    #[arg(long, value_name = "SIGNAL")]
+    request_signal: Option<String>,
+    /// How often to ask for a checkpoint: a duration, auto or never
+    #[arg(long, value_name = "D")]
+    checkpoint_interval: Option<String>,
+    /// The memory that the job must stay below
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<String>,
+    /// Restarts in a row without progress
+    #[arg(long, value_name = "N")]
+    max_restarts: Option<u32>,
+    /// Read progress from this file instead of the job's output
+    #[arg(long, value_name = "FILE")]
+    progress_log: Option<String>,
+    /// A regular expression whose group is the step count
+    #[arg(long, value_name = "REGEX")]
+    progress_pattern: Option<String>,
+    /// The job's last step
+    #[arg(long, value_name = "N")]
+    total: Option<u64>,
+    /// The time without progress that is a hang: a duration, or auto
+    #[arg(long, value_name = "D")]
+    stall_after: Option<String>,
+}
+
+fn set<T>(key: &mut Option<T>, flag: Option<T>) {
+    *key = flag.or(key.take());
+}
+
+impl JobFlags {
+    pub fn apply(self, job: &mut Written) {
+        set(&mut job.name, self.name);
+        set(&mut job.memory_limit, self.memory_limit);
+        set(&mut job.max_restarts, self.max_restarts);
+        set(&mut job.progress.log, self.progress_log);
+        set(&mut job.progress.pattern, self.progress_pattern);
+        set(&mut job.progress.total, self.total);
+        set(&mut job.progress.stall_after, self.stall_after);
+        if !self.resume_arg.is_empty() {
+            (job.resume, job.resume_args) = (None, Some(self.resume_arg));
+        }
+        let texts = [&self.checkpoint, &self.format, &self.request_signal, &self.checkpoint_interval];
+        if texts.iter().any(|flag| flag.is_some()) {
+            let checkpoint = job.checkpoint.get_or_insert_with(WrittenCheckpoint::default);
+            let request = self
+                .request_signal
+                .map(|signal| WrittenRequest { signal: Some(signal), ..Default::default() });
+            set(&mut checkpoint.path, self.checkpoint.map(Paths::One));
+            set(&mut checkpoint.format, self.format);
+            set(&mut checkpoint.request, request);
+            set(&mut checkpoint.interval, self.checkpoint_interval);
+        }
+    }
+}

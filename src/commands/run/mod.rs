@@ -1,0 +1,213 @@
+//! `relume run`.
+
+mod flags;
+mod plan;
+
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use relume_agent::daemon::Agent;
+use relume_agent::runner::{self, Begin, Connection, Runner};
+use relume_agent::sampler::Scope;
+use relume_agent::socket::Address;
+use relume_analytics::history::Writer;
+use relume_analytics::model::Model;
+use relume_bus::Bus;
+use relume_collector::{Collector, History, Http, Settings};
+use relume_protocol::config::{Mode, parse_address};
+use relume_protocol::event::{ActionKind, Event, Outcome, What, json_line};
+use relume_protocol::id::JobId;
+use relume_protocol::job_file::Job;
+use relume_protocol::text::Plain;
+use relume_protocol::units::parse_interval;
+
+use super::model::ModelChoice;
+use crate::daemon::Wrong;
+use crate::{local_jobs, narrate};
+
+/// A job's own history lies on its owner's quota.
+const HISTORY_BYTES: u64 = 256 << 20;
+const SEGMENT_SAMPLES: u32 = 600;
+
+/// Run a job under protection. Its output passes through, and its last exit status is relume's
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  relume run job.toml\n  \
+    relume run --checkpoint 'ck/*.pt' --resume-arg=--from --resume-arg '{checkpoint}' -- python3 train.py")]
+pub struct Args {
+    /// The job file
+    #[arg(value_name = "JOB.toml", required_unless_present = "command")]
+    job_file: Option<PathBuf>,
+    /// The command, in place of the job file's
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<String>,
+    /// The time between samples, unless a local agent sets it
+    #[arg(long, value_name = "D", default_value = "1s", value_parser = parse_interval)]
+    interval: Duration,
+    /// Diagnose, and take no action at all
+    #[arg(long)]
+    observe: bool,
+    /// Append the job's events to this file, as JSON lines
+    #[arg(long, value_name = "FILE")]
+    events: Option<PathBuf>,
+    /// Start from the beginning, and ignore the checkpoints that exist
+    #[arg(long)]
+    fresh: bool,
+    /// Resume from this checkpoint, and ignore the others that exist
+    #[arg(long, value_name = "PATH", conflicts_with = "fresh")]
+    from: Option<PathBuf>,
+    /// Check the settings, say what they mean, and start nothing
+    #[arg(long)]
+    check: bool,
+    /// The folder for the job's journal and history [default: .relume/NAME in the job's folder]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Attach to the agent at this socket [default: RELUME_AGENT, else this user's or root's agent if one answers]
+    #[arg(long, value_name = "PATH")]
+    agent: Option<PathBuf>,
+    /// Diagnose in this process, even if an agent answers
+    #[arg(long, conflicts_with = "agent")]
+    no_agent: bool,
+    /// Serve /metrics and the API here; implies --no-agent
+    #[arg(long, value_name = "ADDR", conflicts_with = "agent", value_parser = parse_address)]
+    listen: Option<String>,
+    #[command(flatten)]
+    model: ModelChoice,
+    #[command(flatten)]
+    job: flags::JobFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let is_named = args.job_file.is_some() || args.job.name.is_some();
+    let job = Job::load(args.job_file.as_deref(), |written| {
+        if !args.command.is_empty() {
+            written.command = args.command;
+        }
+        args.job.apply(written);
+    })?;
+    let model = args.model.load()?;
+    if args.check {
+        plan::describe(&job).iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", Plain(line)))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let open = |path: &Path| {
+        let file = OpenOptions::new().create(true).append(true).open(path);
+        file.with_context(|| Wrong(format!("cannot open {path:?} for --events")))
+    };
+    let mut witness = Witness {
+        events: args.events.as_deref().map(open).transpose()?,
+        folder: job.folder.clone(),
+        is_failing: false,
+    };
+    let listener = args.listen.as_deref().map(super::collector::listen).transpose()?;
+    let begin = match args.from {
+        Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
+        None if args.fresh => Begin::Fresh,
+        None => Begin::Resume,
+    };
+
+    let state = args.state_dir.unwrap_or_else(|| runner::state_folder(&job, is_named));
+    let plan = plan::describe(&job);
+    let runner = Runner::open(job, &state, &begin)?;
+    local_jobs::register(&state);
+    plan.iter().for_each(narrate::say);
+
+    let chosen = args.agent.or_else(|| std::env::var_os("RELUME_AGENT").map(PathBuf::from));
+    let site = if args.no_agent || listener.is_some() { None } else { attach(chosen, runner.id()) };
+    let (connection, embedded) = match site {
+        Some(connection) => (connection, None),
+        None => {
+            let (agent, collector) = embed(&state, args.interval, model, listener)?;
+            (Connection::over(agent.connect()?, runner.id())?, Some((agent, collector)))
+        }
+    };
+    let status = runner.run(connection, args.observe, |event| witness.see(event))?;
+    if let Some((agent, collector)) = embedded {
+        agent.stop();
+        collector.stop();
+    }
+    Ok(status.into())
+}
+
+/// A path that leads somewhere from here is meant so. Any other starts from the job's folder.
+fn from_here(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok().filter(|path| path.exists())?;
+    Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+}
+
+/// An agent that does not answer is no reason not to run.
+fn attach(chosen: Option<PathBuf>, job: &JobId) -> Option<Connection> {
+    let is_chosen = chosen.is_some();
+    chosen.map_or_else(Address::usual, |path| vec![Address::Path(path)]).iter().find_map(|address| {
+        match Connection::to(address, job) {
+            Ok(connection) => {
+                narrate::say(format_args!("attached to the agent of node {} at {address}", connection.node));
+                return Some(connection);
+            }
+            Err(error) if !is_chosen && error.kind() == std::io::ErrorKind::ConnectionRefused => {}
+            Err(error) => narrate::say(format_args!("going on without the agent at {address}: {error}")),
+        }
+        None
+    })
+}
+
+/// The same agent and collector as a site's, in this process and for this job alone.
+fn embed(
+    state: &Path,
+    interval: Duration,
+    model: Model,
+    listener: Option<TcpListener>,
+) -> anyhow::Result<(Agent, Collector)> {
+    let writer = Writer::open(&state.join("history"), HISTORY_BYTES);
+    let writer = writer.inspect_err(|error| narrate::say(format_args!("keeping no history: {error}"))).ok();
+    let settings = Settings {
+        mode: Mode::Auto,
+        model,
+        journal: None,
+        history: writer.map(|writer| History { writer, segment_samples: SEGMENT_SAMPLES }),
+        http: listener.map(|listener| Http { listener, token: None }),
+    };
+    let bus = Bus::in_memory();
+    let collector = Collector::start(bus.clone(), settings)?;
+    Ok((Agent::start(bus, relume_agent::host_name(), interval, Scope::Jobs)?, collector))
+}
+
+/// Shows a job's events to its user.
+struct Witness {
+    events: Option<File>,
+    folder: PathBuf,
+    is_failing: bool,
+}
+
+impl Witness {
+    fn see(&mut self, event: &Event) {
+        let written = self.events.as_mut().map_or(Ok(()), |file| file.write_all(&json_line(event)));
+        if let Err(error) = &written
+            && !self.is_failing
+        {
+            narrate::say(format_args!(
+                "cannot write to the --events file: {error}; `relume events` has them all"
+            ));
+        }
+        self.is_failing = written.is_err();
+        if !is_routine(&event.what) {
+            narrate::say(narrate::sentence(event, Some(&self.folder)));
+        }
+    }
+}
+
+/// What is not worth a line among the job's own output, or follows from the line beside it.
+fn is_routine(what: &What) -> bool {
+    match what {
+        What::CheckpointRequested | What::CheckpointCompleted { .. } | What::CheckpointStored { .. } => true,
+        What::ActionFinished { action, outcome } => {
+            *outcome == Outcome::Succeeded && action.action == ActionKind::Restart
+        }
+        What::AttemptEnded { exit_code, .. } => *exit_code == Some(0),
+        _ => false,
+    }
+}

@@ -1,0 +1,53 @@
+//! What relume has understood of a job, in words.
+
+use relume_protocol::job_file::{Interval, Job, RequestBy};
+use relume_protocol::signal;
+use relume_protocol::units::{size, span};
+
+pub fn describe(job: &Job) -> Vec<String> {
+    let mut lines = Vec::new();
+    match &job.checkpoint {
+        Some(checkpoint) => {
+            let paths = if checkpoint.paths.is_empty() {
+                "as the job announces them".into()
+            } else {
+                checkpoint.paths.join(", ")
+            };
+            lines.push(format!("checkpoints: {paths} ({} format)", checkpoint.format));
+            lines.push(match job.resume.strip_prefix(&job.command[..]) {
+                Some([]) => "resuming: the same command, with the path in RELUME_CHECKPOINT".into(),
+                Some(added) => format!("resuming: adds {}", added.join(" ")),
+                None => format!("resuming: {}", job.resume.join(" ")),
+            });
+            lines.extend(checkpoint.request.as_ref().map(|request| {
+                let by = match &request.by {
+                    RequestBy::Signal { number, to } => format!("{} to the {to}", signal::name(*number)),
+                    RequestBy::Command(words) => format!("running {}", words[0]),
+                    RequestBy::File(path) => format!("making {}", path.display()),
+                };
+                let when = match checkpoint.interval {
+                    Interval::Auto => "as often as pays".into(),
+                    Interval::Every(interval) => format!("every {}", span(interval)),
+                    Interval::Never => "only when a finding calls for one".into(),
+                };
+                format!("saves: asked for by {by}, {when}")
+            }));
+        }
+        None if job.max_restarts.is_some() => {
+            lines.push("checkpoints: none, so a restart begins from the start".into())
+        }
+        None => lines.push("checkpoints: none, so the job is watched and never restarted".into()),
+    }
+    let source =
+        job.progress.log.as_ref().map_or_else(|| "its output".into(), |log| log.display().to_string());
+    let sign =
+        job.progress.pattern.as_ref().map_or_else(|| "anything new".into(), |pattern| format!("'{pattern}'"));
+    let stall =
+        job.progress.stall_after.map_or_else(String::new, |after| format!("; hung after {}", span(after)));
+    lines.push(format!("progress: {sign} in {source}{stall}"));
+    lines.extend(job.memory_limit_bytes.map(|limit| format!("memory limit: {}", size(limit))));
+    if job.slurm_requeue {
+        lines.push("[slurm] requeue has no effect: this release does not requeue".into());
+    }
+    lines
+}

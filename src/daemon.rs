@@ -1,0 +1,74 @@
+//! What both binaries need as processes: logs, a state folder, a clean stop, and an exit status.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::mpsc::{Receiver, channel};
+
+use anyhow::Context;
+use relume_bus::{Bus, BusError, ClusterKey, KeyError};
+use relume_protocol::config::Config;
+use relume_protocol::settings_file::SettingsError;
+use relume_protocol::text::Plain;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tracing_subscriber::EnvFilter;
+
+/// Wrong usage, or a wrong file.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Wrong(pub String);
+
+/// Says what went wrong, and gives the exit status: 2 for wrong usage or a wrong file.
+pub fn fail(error: &anyhow::Error, is_wrong_file: bool) -> ExitCode {
+    let lines: Vec<String> = format!("{error:#}").lines().map(|line| Plain(line).to_string()).collect();
+    let _ = writeln!(std::io::stderr(), "relume: {}", lines.join("\n"));
+    let is_wrong =
+        is_wrong_file || error.is::<Wrong>() || error.is::<SettingsError>() || error.is::<KeyError>();
+    ExitCode::from(if is_wrong { 2 } else { 1 })
+}
+
+/// `RELUME_LOG`, in the syntax of `RUST_LOG`, or else `default`.
+pub fn log_filter(default: &str) -> EnvFilter {
+    EnvFilter::try_from_env("RELUME_LOG").unwrap_or_else(|_| EnvFilter::new(default))
+}
+
+pub fn start_logs() {
+    let logs =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false);
+    logs.with_env_filter(log_filter("info")).init();
+}
+
+/// This user's folder for what relume remembers.
+pub fn state_home() -> PathBuf {
+    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state")).join("relume")
+}
+
+/// Makes the folder that was given, or else the usual one for a daemon of this `role`.
+pub fn state_dir(given: Option<PathBuf>, role: &str) -> anyhow::Result<PathBuf> {
+    let home = || if rustix::process::geteuid().is_root() { "/var/lib/relume".into() } else { state_home() };
+    let folder = given.unwrap_or_else(|| home().join(role));
+    std::fs::create_dir_all(&folder).with_context(|| {
+        Wrong(format!("cannot make {folder:?}; give a folder that you can write to with --state-dir"))
+    })?;
+    Ok(folder)
+}
+
+/// Missing topics are a mistake. Brokers that are down are weather, which a daemon waits out.
+pub fn connect(config: &Config) -> anyhow::Result<Bus> {
+    let bus = Bus::kafka(&config.kafka, ClusterKey::load(&config.key_file)?)?;
+    match bus.check() {
+        Err(error @ BusError::NoTopic { .. }) => return Err(error.into()),
+        Err(error) => tracing::warn!("{error}; trying again in the background"),
+        Ok(()) => {}
+    }
+    Ok(bus)
+}
+
+/// Yields when the process gets INT or TERM.
+pub fn stop_signal() -> anyhow::Result<Receiver<()>> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let (stop, stopping) = channel();
+    std::thread::spawn(move || signals.forever().try_for_each(|_| stop.send(())));
+    Ok(stopping)
+}

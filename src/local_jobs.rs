@@ -1,0 +1,48 @@
+//! The jobs that this user has run, as links to their state folders.
+
+use std::path::{Path, PathBuf};
+
+use relume_agent::runner::journal;
+use relume_protocol::event::Entry;
+use relume_protocol::id::stable_hash;
+
+use crate::daemon::state_home;
+
+pub struct LocalJob {
+    pub entries: Vec<Entry>,
+    /// A runner is at work on it.
+    pub is_live: bool,
+}
+
+fn folder() -> PathBuf {
+    state_home().join("jobs")
+}
+
+/// A job does not need its link, so a home folder that cannot be written stops nothing.
+pub fn register(state: &Path) {
+    let link = |state: PathBuf| {
+        let name = format!("{:016x}", stable_hash(state.as_os_str().as_encoded_bytes()));
+        std::fs::create_dir_all(folder())?;
+        std::os::unix::fs::symlink(state, folder().join(name))
+    };
+    if let Err(error) = state.canonicalize().and_then(link) {
+        tracing::debug!(%error, "made no link for `relume status`");
+    }
+}
+
+/// Oldest first. Links to folders that are gone are dropped.
+pub fn all() -> Vec<LocalJob> {
+    let mut jobs = Vec::new();
+    for link in folder().read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if link.try_exists().is_ok_and(|exists| !exists) {
+            let _ = std::fs::remove_file(link);
+            continue;
+        }
+        match journal::inspect(&link) {
+            Ok((entries, is_live)) => jobs.push(LocalJob { entries, is_live }),
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
+    jobs.sort_by_key(|job| job.entries.last().map(|entry| entry.event.time));
+    jobs
+}

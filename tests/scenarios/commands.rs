@@ -1,0 +1,109 @@
+//! Wrong input, and the commands that work on recordings.
+
+use std::fmt::Write;
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+#[test]
+fn wrong_input_is_named_exits_two_and_starts_nothing() {
+    let scene = Scene::new();
+    scene.job("touch started", "\n[checkpoint]\nformat = 'lamps'");
+    scene.write("site.toml", "mode = 'observe'\nlisten = 9470");
+    scene.write("model.json", "{\"version\": 1");
+    let cases = [
+        (
+            "run job.toml",
+            "job.toml, line 4, key `checkpoint.format`: \"lamps\" is not one of files, lammps\n  Write it like",
+        ),
+        ("run absent.toml", "absent.toml"),
+        ("run --memory-limit 12 -- touch started", "`memory_limit`: \"12\" is not a size"),
+        ("run --interval 1 -- touch started", "is not a duration"),
+        ("run --no-agent --events no/folder -- touch started", "--events"),
+        ("run --no-agent --model model.json -- touch started", "cannot be used as a model"),
+        ("collector --config site.toml", "site.toml, line 2, key `listen`"),
+        ("agent --config site.toml", "Write it like this: listen = "),
+        ("diagnose .", "neither relume's history nor LDMS files"),
+    ];
+    for (args, message) in cases {
+        let output = scene.output(args);
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(said.contains(message) && output.stdout.is_empty(), "{args}: {said}");
+        assert_eq!(output.status.code(), Some(2), "{args}");
+    }
+    assert!(!scene.path("started").exists() && !scene.path(".relume").exists());
+}
+
+#[test]
+fn help_lists_every_command_and_each_has_an_example() {
+    let scene = Scene::new();
+    let help = scene.stdout("--help");
+    let names = help
+        .lines()
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next().filter(|n| !n.starts_with('-')));
+    assert_eq!(
+        names.filter(|name| scene.stdout(&format!("{name} --help")).contains("\n  relume ")).count(),
+        13
+    );
+}
+
+#[test]
+fn the_example_job_files_are_right() {
+    let scene = Scene::new();
+    for (example, told) in
+        [("lammps/melt.toml", "adds -var from {checkpoint}"), ("shell/sum.toml", "USR1 to the command")]
+    {
+        let path = format!("{}/examples/{example}", env!("CARGO_MANIFEST_DIR"));
+        let output = scene.command(RELUME, &["run", "--check", &path]).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains(told), "{output:?}");
+    }
+}
+
+/// An LDMS file of a node whose memory comes and goes, and which leaks for two minutes from `leak_at`.
+fn meminfo(leak_at: u64) -> String {
+    let mut text = String::from("#Time,ProducerName,MemAvailable,AnonPages\n");
+    for second in 0..900u64 {
+        let leaked = second.checked_sub(leak_at).filter(|&since| since < 120).unwrap_or(0) * 40_000;
+        let used = 1_000_000 + leaked + second / 25 % 2 * 9000;
+        writeln!(text, "{},n7,{},{used}", 1_700_000_000 + second, 16_000_000 - used).unwrap();
+    }
+    text
+}
+
+#[test]
+fn a_model_that_is_trained_on_some_runs_finds_the_fault_in_another() {
+    let scene = Scene::new();
+    for (set, run, leak_at) in [("seen", 1, 100), ("seen", 2, 400), ("unseen", 1, 600)] {
+        scene.write(&format!("{set}/runs/{run}/meminfo.csv"), &meminfo(leak_at));
+        scene.write(
+            &format!("{set}/runs/{run}/labels.csv"),
+            &format!("kind,start_s,end_s\nmemory_leak,{leak_at},{}", leak_at + 120),
+        );
+    }
+    scene.stdout("train seen --out model.json");
+    let scored: Value =
+        serde_json::from_str(&scene.stdout("evaluate unseen --model model.json --json")).unwrap();
+    let leaks = &scored["score"]["kinds"]["memory_leak"];
+    assert_eq!((&leaks["found"], leaks["false_findings_in"].as_array().unwrap().len()), (&1.into(), 0));
+
+    let findings = Events::parse(&scene.stdout("diagnose unseen/runs/1 --json"));
+    assert_eq!(
+        (findings.field("finding_opened", "kind"), findings.field("finding_closed", "node")),
+        (vec!["memory_leak".into()], vec!["n7".into()])
+    );
+    assert!(findings.field("finding_opened", "time")[0].starts_with("2023-11-14T22:23:3"));
+}
+
+#[test]
+fn the_injector_labels_what_it_did() {
+    let scene = Scene::new();
+    for kind in ["cpu_contention", "memory_leak"] {
+        scene.stdout(&format!("inject {kind} --for 50ms --labels labels.csv"));
+    }
+    let labels = scene.read("labels.csv");
+    assert_eq!(
+        labels.lines().map(|row| row.split(',').next().unwrap()).collect::<Vec<_>>(),
+        ["kind", "cpu_contention", "memory_leak"]
+    );
+}

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The second tier of tests: the scenarios that need real LAMMPS and Apache Kafka. A missing service fails them.
+# Arguments go to the test binary, as in: tests/services/run.sh lammps::leak
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+. tests/services/mpi-env.sh
+exec tests/services/with-kafka.sh cargo test --workspace --test scenarios -- --ignored --test-threads 1 "$@"
