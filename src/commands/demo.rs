@@ -159,7 +159,10 @@ impl<'a, W: Write> Story<'a, W> {
             (self.attempt, self.steps_in_attempt, self.rank) =
                 (self.attempt + 1, 0, Pid::from_raw(pid.parse()?));
         }
-        self.steps_in_attempt += u64::from(line.starts_with("step "));
+        if !line.starts_with("step ") {
+            return Ok(());
+        }
+        self.steps_in_attempt += 1;
         let due = FAULTS
             .iter()
             .find(|(attempt, ..)| *attempt == self.attempt && self.steps_in_attempt == STEPS_TO_FAULT);
