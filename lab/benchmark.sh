@@ -39,8 +39,8 @@ wait || true
 cat > job.sh <<'JOB'
 echo "$$ $EPOCHREALTIME" >> "$1"
 echo data > "$1.$(wc -l < "$1").ck"
-sleep 5 &
-trap 'kill $!; exit' TERM
+sleep 2 &
+trap 'kill $!; exit 0' TERM
 wait
 JOB
 
@@ -59,9 +59,11 @@ restarts() {
 "$relume" run --no-agent --checkpoint 'ours.*.ck' -- bash job.sh ours < /dev/null > /dev/null 2>&1 &
 pids=($!)
 read -r ours ours_longest < <(restarts ours)
+kill "${pids[@]}"
+wait || true
 (until bash job.sh peer; do :; done) > /dev/null 2>&1 &
 read -r peer peer_longest < <(restarts peer)
-pids+=("$(tail -n 1 peer | cut -d' ' -f1)")
+pids=("$(tail -n 1 peer | cut -d' ' -f1)")
 awk -v a="$ours" -v b="$ours_longest" -v c="$peer" -v d="$peer_longest" 'BEGIN {
     printf "From kill -9 to the next start: relume run %.1f ms (longest of 20: %.1f), a shell loop %.1f ms (%.1f), ratio %.1f\n",
         a, b, c, d, a / c }'

@@ -7,12 +7,14 @@
 # The injector writes the labels.
 set -euo pipefail
 relume=$(realpath "$1") out=$(realpath -m "$2") repo=$(realpath "$(dirname "$0")/..")
+# shellcheck source=tests/services/mpi-env.sh
 . "$repo/tests/services/mpi-env.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp "$repo/examples/lammps/in.melt" "$work"
 cd "$work"
-export XDG_STATE_HOME=$work PATH=$(dirname "$relume"):$PATH
+PATH=$(dirname "$relume"):$PATH
+export XDG_STATE_HOME=$work
 
 cat > churn.py <<'PY'
 # Builds up and drops lists of many sizes, as a garbage-collected program does.
@@ -71,18 +73,18 @@ record() {
     export labels=$run/labels.csv
     echo "$run"
     mkdir -p "$run"
-    rm -f done
+    rm -f over
     if [ "$subject" = node ]; then
         relume up --interval 100ms --state-dir "$run" --listen 127.0.0.1:0 --socket "$work/socket" 2> /dev/null &
         pids+=($!)
         timeout 60 sh -c "exec $app" < /dev/null > /dev/null 2>&1 &
     else
-        [[ $fault != *memory_leak* ]] || app="sh -c '($fault; touch done) & exec \"\$@\"' - $app" fault=
+        [[ $fault != *memory_leak* ]] || app="sh -c '($fault; touch over) & exec \"\$@\"' - $app" fault=
         relume run --no-agent --observe --interval 100ms --memory-limit 4GiB --state-dir "$run" \
             -- sh -c "exec $app" < /dev/null > /dev/null 2>&1 &
     fi
     pids+=($!)
-    sh -c "${fault:-until [ -e done ]; do sleep 0.5; done}"
+    sh -c "${fault:-until [ -e over ]; do sleep 0.5; done}"
     kill "${pids[@]}"
     wait "${pids[@]}" || true
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use relume_agent::runner::journal;
+use relume_agent::runner::journal::{self, JournalError};
 use relume_protocol::event::Entry;
 use relume_protocol::id::stable_hash;
 
@@ -40,6 +40,8 @@ pub fn all() -> Vec<LocalJob> {
         }
         match journal::inspect(&link) {
             Ok((entries, is_live)) => jobs.push(LocalJob { entries, is_live }),
+            Err(JournalError::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::NotFound => {}
+            Err(JournalError::Io { path, cause }) => tracing::warn!("cannot read {path:?}: {cause}"),
             Err(error) => tracing::warn!("{error}"),
         }
     }

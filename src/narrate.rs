@@ -90,7 +90,7 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
             format!("copied checkpoint {} to {}", short(path), short(stored))
         }
         What::FindingOpened(finding) => opened(finding),
-        What::FindingClosed(finding) => format!("the {} is over", kind(finding.kind)),
+        What::FindingClosed(finding) => format!("the {} is no longer seen", kind(finding.kind)),
         What::ActionStarted(action) => format!("{}: {}", deed(action), action.detail),
         What::ActionFinished { action, outcome: Outcome::Cancelled } => {
             format!("the {} was cancelled: {}", action.action, action.detail)
@@ -99,7 +99,7 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
             format!("the {} {outcome}: {}", action.action, action.detail)
         }
         What::ActionWithheld(action) => {
-            format!("no {} ({}): {}", action.action, action.reason, action.detail)
+            format!("withholding a {} ({}): {}", action.action, action.reason, action.detail)
         }
         What::NodeJoined { .. } => "the node joined".into(),
         What::JobFinished { outcome, attempts, detail } => {

@@ -9,6 +9,8 @@ use rusqlite::{Connection, ErrorCode, params};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
+/// A journal that is only in memory keeps this many of its last entries.
+const MEMORY_ENTRIES: u32 = 10_000;
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, kafka_offset INTEGER, json TEXT NOT NULL) STRICT;";
 
@@ -96,6 +98,10 @@ impl Journal {
             let mut insert =
                 transaction.prepare_cached("INSERT INTO entries (kafka_offset, json) VALUES (?, ?)")?;
             insert.execute(params![offset, json])?;
+        }
+        if transaction.path().is_none_or(str::is_empty) {
+            transaction
+                .execute("DELETE FROM entries WHERE id <= last_insert_rowid() - ?", [MEMORY_ENTRIES])?;
         }
         transaction.commit()?;
         self.backlog.clear();

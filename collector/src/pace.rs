@@ -10,6 +10,8 @@ const SETTLE: f64 = 4.0;
 /// In seconds.
 const LEAST_TOLERANCE: f64 = 0.25;
 const MAX_DELAY: f64 = 5.0;
+/// A delay that stays the same for this long is a clock that stood still, as in a suspend. A queue would drain.
+const STEADY: f64 = 60.0;
 /// Two monotonic clocks may drift apart by this share.
 const DRIFT: f64 = 0.001;
 
@@ -23,6 +25,8 @@ struct Anchor {
     last: f64,
     /// The lowest difference between the clocks.
     offset: f64,
+    /// Since when frames have been late, and by what difference.
+    late: Option<(f64, f64)>,
 }
 
 impl Pace {
@@ -35,11 +39,25 @@ impl Pace {
             .0
             .take()
             .filter(|anchor| anchor.agent_run == agent_run && offset > anchor.offset - tolerance);
-        let anchor = self.0.insert(anchor.unwrap_or(Anchor { agent_run, since: made, last: made, offset }));
+        let anchor = self.0.insert(anchor.unwrap_or(Anchor {
+            agent_run,
+            since: made,
+            last: made,
+            offset,
+            late: None,
+        }));
         if offset > anchor.offset {
             anchor.offset = offset.min(anchor.offset + DRIFT * (made - anchor.last));
         }
         anchor.last = made;
+        anchor.late = match anchor.late {
+            _ if offset - anchor.offset <= MAX_DELAY => None,
+            Some((since, steady)) if (offset - steady).abs() < tolerance => Some((since, steady)),
+            _ => Some((made, offset)),
+        };
+        if anchor.late.is_some_and(|(since, _)| made - since >= STEADY) {
+            anchor.offset = offset;
+        }
         made - anchor.since >= SETTLE * tolerance && offset - anchor.offset <= MAX_DELAY
     }
 }
@@ -67,6 +85,12 @@ mod tests {
     fn frames_that_an_outage_held_up_are_not_live() {
         let outage = (0..100).map(|frame| if (10..70).contains(&frame) { 70.0 } else { f64::from(frame) });
         assert_eq!(live(outage), (2..10).chain(65..100).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_node_is_live_again_a_minute_after_its_clock_stood_still() {
+        let suspended = (0..100).map(|frame| f64::from(if frame < 10 { frame } else { frame + 600 }));
+        assert_eq!(live(suspended), (2..10).chain(70..100).collect::<Vec<_>>());
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub struct Job {
     pub last_checkpoint: Option<(Timestamp, String)>,
     /// Those that have started and not ended.
     pub actions: Vec<Action>,
+    /// The run of `relume run` that started the current attempt.
+    runner: String,
 }
 
 #[derive(Debug, Default)]
@@ -49,13 +51,13 @@ impl Roster {
             }
             (What::FindingClosed(finding), _) => drop(self.findings.remove(&finding.id)),
             (What::NodeJoined { node }, _) => drop(self.nodes.insert(node.clone())),
-            (_, Some(about)) => self.apply_to_job(&entry.event, about),
+            (_, Some(about)) => self.apply_to_job(entry, about),
             (_, None) => {}
         }
         Ok(())
     }
 
-    fn apply_to_job(&mut self, event: &Event, about: &JobRef) {
+    fn apply_to_job(&mut self, Entry { event, origin, .. }: &Entry, about: &JobRef) {
         let job = self.jobs.entry(about.job_id.clone()).or_insert_with(|| Job {
             about: about.clone(),
             node: None,
@@ -64,22 +66,16 @@ impl Roster {
             outcome: None,
             last_checkpoint: None,
             actions: Vec::new(),
+            runner: String::new(),
         });
         match &event.what {
             What::AttemptStarted { node, allows, .. } => {
                 // A run that was killed in mid-action never said how it ended.
-                let actions = if job.is_running { Vec::new() } else { std::mem::take(&mut job.actions) };
-                let (about, node, last_checkpoint) =
-                    (about.clone(), Some(node.clone()), job.last_checkpoint.take());
-                *job = Job {
-                    about,
-                    node,
-                    allows: *allows,
-                    is_running: true,
-                    outcome: None,
-                    last_checkpoint,
-                    actions,
-                };
+                if std::mem::replace(&mut job.runner, origin.clone()) != *origin {
+                    job.actions.clear();
+                }
+                (job.about, job.node, job.allows) = (about.clone(), Some(node.clone()), *allows);
+                (job.is_running, job.outcome) = (true, None);
             }
             What::AttemptEnded { .. } => job.is_running = false,
             What::CheckpointCompleted { path, .. } => job.last_checkpoint = Some((event.time, path.clone())),

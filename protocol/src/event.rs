@@ -186,6 +186,8 @@ word_enum! {
         EndsBeforeLimit = "ends_before_limit",
         NotWorthIt = "not_worth_it",
         BudgetSpent = "budget_spent",
+        /// A learned hang has come back at the same step.
+        PausesHere = "pauses_here",
         NotRecorded = "not_recorded",
         StaleAttempt = "stale_attempt",
         Busy = "busy",

@@ -82,9 +82,15 @@ impl SettingsFile {
 
     /// A fault in the value of `key`, placed at that key or else at its nearest parent.
     pub fn fault(&self, key: &str, problem: impl Into<String>) -> SettingsError {
+        let problem = problem.into();
         let example = std::iter::successors(Some(key), |key| Some(key.rsplit_once('.')?.0))
             .find_map(|key| self.examples.iter().find(|(name, _)| *name == key));
+        let belongs_at_top =
+            key.rsplit_once('.').is_some_and(|(_, last)| self.examples.iter().any(|(name, _)| *name == last));
         let remedy = match example {
+            _ if belongs_at_top && problem.starts_with("unknown") => {
+                "Move the line above the first [table].".to_owned()
+            }
             Some((_, example)) => format!("Write it like this: {example}"),
             None => "Correct the key's spelling, or remove the line.".to_owned(),
         };
@@ -92,7 +98,7 @@ impl SettingsFile {
             path: self.path.clone(),
             line: self.line_of(key),
             key: Some(key.to_owned()),
-            problem: problem.into(),
+            problem,
             remedy,
         }
     }

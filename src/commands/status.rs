@@ -87,7 +87,9 @@ fn job_row(job: &JobStatus) -> [String; 8] {
         job.attempt.to_string(),
         or_dash(job.step, |step| format!("{step}{}", of(job.total.map(|total| total.to_string())))),
         or_dash(job.memory_bytes, |bytes| size(bytes) + &of(job.memory_limit_bytes.map(size))),
-        job.checkpoint_time.map_or_else(|| "none".into(), |time| format!("{} ago", age(time))),
+        or_dash(job.checkpoint_time.zip(job.checkpoint.as_ref()), |(time, path)| {
+            format!("{} ago, {}", age(time), Plain(path))
+        }),
     ]
 }
 

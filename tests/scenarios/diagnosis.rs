@@ -31,7 +31,7 @@ fn a_leaking_job_is_saved_and_restarted_before_its_limit_and_ends_right() {
         (&"memory_leak".into(), &scene.rank_one(1).into())
     );
     assert_eq!(
-        (events.restarts(), &scene.event("action_started", 1)["finding"]),
+        (events.restarts(), &events.named("action_started").last().unwrap()["finding"]),
         (vec!["memory_leak"], &finding["id"])
     );
     let story = events

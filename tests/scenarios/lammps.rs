@@ -142,7 +142,7 @@ fn leak(wiring: Wiring) {
     assert!((LIMIT / 3.0..LIMIT).contains(&peak), "{peak}");
     let events = melt.finish();
     assert_eq!(events.restarts(), ["memory_leak"]);
-    let story: Vec<_> = events.0.iter().skip_while(|event| event["reason"] != "memory_leak").collect();
+    let story: Vec<_> = events.0.iter().skip_while(|event| event["action"] != "restart").collect();
     let saved = story.iter().find(|event| event["event"] == "checkpoint_completed").unwrap();
     assert_eq!(
         (&saved["attempt"], &saved["path"]),

@@ -210,3 +210,16 @@ fn a_job_runs_on_when_nobody_reads_its_output_or_its_events_cannot_be_written() 
     (run.stdout, run.stderr) = (None, None);
     assert!(run.wait().unwrap().success() && scene.path("finished").exists());
 }
+
+#[test]
+fn a_term_ends_the_run_even_if_its_output_is_not_being_read() {
+    let scene = Scene::new();
+    scene.job("head -c 100000 /dev/zero; echo $$ > pid; exit 1", "max_restarts = 3");
+    let mut command = scene.command(RELUME, &["run", "job.toml", "--no-agent", "--events", "events"]);
+    let mut run = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let job = scene.line_of("pid");
+    wait_for(|| (!is_alive(&job)).then_some(()));
+    signal(run.id(), Signal::TERM);
+    assert_eq!(run.wait().unwrap().code(), Some(1));
+    assert_eq!(scene.events().named("attempt_started").len(), 1);
+}

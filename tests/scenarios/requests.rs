@@ -39,11 +39,12 @@ fn a_signal_for_the_ranks_spares_their_launcher_and_their_children() {
     let scene = Scene::new();
     scene.write("rank.sh", &format!("{SAVE}; trap 'save $RANK' USR1; sleep 600 & {IDLE}; kill $!"));
     scene.job(
-        "RANK=1 sh rank.sh & RANK=2 sh rank.sh && wait $!",
+        "RANK=0 sh rank.sh & RANK=1 sh rank.sh && wait $!",
         &asked_by("{ signal = 'USR1', to = 'ranks' }"),
     );
-    let mut run = scene.run("");
-    assert_eq!([scene.line_of("s.11"), scene.line_of("s.21")], ["data"; 2]);
+    // As in a batch script, where the launcher too has a rank's variable.
+    let mut run = scene.start("run", "env", "SLURM_PROCID=0 relume run job.toml --no-agent --events events");
+    assert_eq!([scene.line_of("s.01"), scene.line_of("s.11")], ["data"; 2]);
     scene.write("go", "");
     assert_eq!(run.status(), Some(0));
     assert!(scene.events().restarts().is_empty());

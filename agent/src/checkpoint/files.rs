@@ -5,27 +5,33 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::listing::Match;
+use super::name::Name;
 use super::{Ending, Fingerprint, Set, Verdict};
 
 /// A set that is much smaller than the one before must rest this many times longer.
 const DOUBT: u32 = 20;
 
-/// Matches with the same step are one set, such as one file for each rank.
+/// Matches with the same numbers are one set, such as a model and its optimiser, or one file for each rank.
 pub fn group(matches: Vec<Match>) -> Vec<Set> {
     let mut sets = Vec::new();
-    let mut by_step: BTreeMap<u64, Set> = BTreeMap::new();
-    for Match { path, step, mut files } in matches {
-        match step {
-            Some(number) => by_step
-                .entry(number)
-                .or_insert(Set { path, step, files: Vec::new() })
-                .files
-                .append(&mut files),
-            None => sets.push(Set { path, step, files }),
+    let mut by_name: BTreeMap<Name, Set> = BTreeMap::new();
+    for Match { path, name, mut files } in matches {
+        let empty = Set { path, name: name.clone(), step: None, files: Vec::new() };
+        if name == Name::default() {
+            sets.push(Set { files, ..empty });
+        } else {
+            by_name.entry(name).or_insert(empty).files.append(&mut files);
         }
     }
-    sets.extend(by_step.into_values());
+    sets.extend(by_name.into_values());
     sets
+}
+
+/// How often the job was seen to have a set open for writing, and the set's size at the last time.
+#[derive(Clone, Copy, Debug)]
+pub struct SeenOpen {
+    pub looks: u32,
+    pub bytes: u64,
 }
 
 /// All that is known of a set that has no standing yet.
@@ -34,16 +40,23 @@ pub struct Evidence<'a> {
     pub now: &'a Fingerprint,
     /// The last whole checkpoint before it.
     pub before: Option<&'a Fingerprint>,
+    /// There is a whole checkpoint to fall back on.
+    pub has_fallback: bool,
+    pub is_per_rank: bool,
+    /// When the oldest of its files was written.
+    pub oldest_micros: i64,
+    /// It is a folder with a temporary name in it.
+    pub holds_temporary: bool,
     /// The job announces its checkpoints, and has not announced this one.
     pub unannounced: bool,
     /// It got its name after its last write.
     pub renamed: bool,
     /// A later set has been begun.
     pub superseded: bool,
-    /// For how many looks in a row the job has had it open for writing.
-    pub open_looks: u32,
-    /// It has changed since the last look.
-    pub changed: bool,
+    /// The job had it open for writing at the last look.
+    pub is_open: bool,
+    pub seen_open: Option<SeenOpen>,
+    /// Since it last changed, and was first seen closed.
     pub at_rest: Duration,
 }
 
@@ -53,22 +66,34 @@ pub fn inspect(set: &Evidence, settle: Duration, ending: Option<Ending>) -> Verd
     let below =
         |share: f64| set.before.is_some_and(|before| (set.now.bytes as f64) < share * before.bytes as f64);
     let lacks_files = set.before.is_some_and(|before| set.now.files < before.files);
-    let much_smaller = lacks_files || below(0.9);
-    // A writer that was seen at work once may have finished just before the job died.
-    let caught_writing =
-        set.open_looks > 1 || (set.open_looks == 1 && (!set.changed || set.before.is_none()));
+    let is_half_overwritten = set
+        .before
+        .is_some_and(|before| before.path == set.now.path && set.oldest_micros <= before.modified_micros);
+    let much_smaller = lacks_files || set.holds_temporary || below(0.9);
+    // A writer may have finished just before the job died. It has if the set has since grown to the size of the one
+    // before, and probably has if the save was a short one.
+    let caught_writing = set.seen_open.is_some_and(|seen| {
+        let has_usual_size = set.before.is_some_and(|before| before.bytes == set.now.bytes);
+        set.now.bytes == seen.bytes || !(has_usual_size || (seen.looks == 1 && set.before.is_some()))
+    });
 
     match ending {
         _ if set.now.bytes == 0 => torn("it is empty"),
         _ if set.unannounced => torn("the job has not announced it"),
-        None if set.open_looks > 0 => torn("it is still being written"),
-        Some(Ending::Abrupt) if caught_writing => torn("it was still being written when the job died"),
+        _ if set.is_per_rank && (lacks_files || is_half_overwritten) => torn("it lacks the file of a rank"),
+        None if set.is_open => torn("it is still being written"),
+        Some(Ending::Abrupt) if caught_writing && !set.renamed => {
+            torn("it was still being written when the job died")
+        }
         _ if (set.renamed && !lacks_files) || (set.superseded && !much_smaller) => Verdict::Whole,
         None if set.at_rest < settle * if much_smaller { DOUBT } else { 1 } => torn("it is not yet at rest"),
-        Some(Ending::Abrupt) if much_smaller || below(1.0) => {
+        Some(Ending::Abrupt) if much_smaller || (below(1.0) && set.has_fallback) => {
             torn("it is smaller than the one before, and the job died just after writing it")
         }
-        Some(Ending::Unobserved) if much_smaller && !set.superseded => {
+        Some(Ending::Stopped) if set.seen_open.is_some() && below(1.0) => {
+            torn("it is smaller than the one before, and was being written when the job stopped")
+        }
+        Some(Ending::Stopped | Ending::Unobserved) if much_smaller && !set.superseded => {
             torn("it is much smaller than the one before, and nothing shows that it was finished")
         }
         _ => Verdict::Whole,

@@ -36,7 +36,7 @@ pub fn base_of(path: &Path) -> PathBuf {
 pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     let mut sets = Vec::new();
     let mut rank_files = HashSet::new();
-    for Match { path, step, mut files } in matches {
+    for Match { path, name, mut files } in matches {
         if files.first().is_none_or(|file| file.path != path) {
             continue;
         }
@@ -46,7 +46,7 @@ pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
             rank_files.insert(rank);
         }
         let path = sibling(&path, "%").filter(|_| files.len() > 1).unwrap_or(path);
-        sets.push(Set { path, step, files });
+        sets.push(Set { path, step: name.numbers.first().copied(), name, files });
     }
     sets.retain(|set| !rank_files.contains(&set.path));
     Ok(sets)

@@ -1,11 +1,12 @@
 //! The files that a job's globs match.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::FileInfo;
+use super::name::Name;
 
 /// Endings of names that writers use until they are done.
 const TEMPORARY: [&str; 5] = [".tmp", ".temp", ".part", ".partial", "~"];
@@ -48,25 +49,23 @@ impl Glob {
         Self { base: folder.join(base).components().collect(), rest: rest.to_owned() }
     }
 
-    pub fn has_wildcard(&self) -> bool {
-        self.rest.contains(is_wildcard)
-    }
-
-    /// The first number in the part of a match that the wildcards stand for.
-    fn step(&self, below_base: &str) -> Option<u64> {
-        let literal = &self.rest[..self.rest.find(is_wildcard)?];
-        let mut numbers = below_base.strip_prefix(literal)?.split(|c: char| !c.is_ascii_digit());
-        numbers.find(|digits| !digits.is_empty())?.parse().ok()
+    /// A match without the numbers that stand before the glob's first wildcard.
+    fn varying<'a>(&self, below_base: &'a str) -> &'a str {
+        let Some(wildcard) = self.rest.find(is_wildcard) else { return "" };
+        let fixed = self.rest[..wildcard].rfind(|c: char| c.is_ascii_digit()).map_or(0, |digit| digit + 1);
+        below_base.get(fixed..).unwrap_or_default()
     }
 
     /// Hidden and temporary names match only a glob that spells them out.
     fn passes_over(&self, below_base: &str) -> bool {
         let is_hidden = |path: &str| path.split('/').any(|name| name.starts_with('.'));
-        let is_temporary =
-            |path: &str| path.split('/').any(|name| TEMPORARY.iter().any(|end| name.ends_with(end)));
         (is_hidden(below_base) && !is_hidden(&self.rest))
             || (is_temporary(below_base) && !is_temporary(&self.rest))
     }
+}
+
+pub fn is_temporary(path: &str) -> bool {
+    path.split('/').any(|name| TEMPORARY.iter().any(|end| name.ends_with(end)))
 }
 
 fn is_wildcard(c: char) -> bool {
@@ -77,14 +76,14 @@ fn is_wildcard(c: char) -> bool {
 #[derive(Debug)]
 pub struct Match {
     pub path: PathBuf,
-    pub step: Option<u64>,
+    pub(super) name: Name,
     /// The file itself, or those below the folder.
     pub(super) files: Vec<FileInfo>,
 }
 
 /// The matches of `globs`, and those of `named` that exist, by path.
 pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Match>, Unreadable> {
-    let mut steps: BTreeMap<PathBuf, Option<u64>> = named.map(|path| (path.clone(), None)).collect();
+    let mut names: BTreeMap<PathBuf, Name> = BTreeMap::new();
     for glob in globs {
         // The glob library takes a folder that it cannot look up for one that is not there.
         if if_present(std::fs::read_dir(&glob.base), &glob.base)?.is_none() {
@@ -103,16 +102,26 @@ pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Res
                 continue;
             };
             if !glob.passes_over(below_base) {
-                let step = glob.step(below_base);
-                steps.insert(path, step);
+                let name = Name::read(glob.varying(below_base));
+                names.insert(path, name);
             }
         }
     }
+    // Beside `s.1.pt`, `last.pt` may be a checkpoint. `log.txt` is not.
+    let numbered = names.iter().filter(|(_, name)| !name.numbers.is_empty());
+    let endings: HashSet<_> = numbered.map(|(path, _)| path.extension().map(ToOwned::to_owned)).collect();
+    let is_alike =
+        |path: &Path| path.extension().is_none_or(|ending| endings.contains(&Some(ending.to_owned())));
+    names.retain(|path, _| endings.is_empty() || is_alike(path));
+    for path in named {
+        names.entry(path.clone()).or_default();
+    }
+
     let mut matches = Vec::new();
-    for (path, step) in steps {
+    for (path, name) in names {
         let mut files = Vec::new();
         if gather(&path, &mut files)? {
-            matches.push(Match { path, step, files });
+            matches.push(Match { path, name, files });
         }
     }
     Ok(matches)

@@ -11,6 +11,7 @@ mod files;
 mod kept;
 mod lammps;
 mod listing;
+mod name;
 #[cfg(test)]
 mod tests;
 mod tracker;
@@ -41,7 +42,8 @@ struct FileInfo {
 struct Set {
     /// What the application is given to resume from.
     path: PathBuf,
-    /// The number in its name.
+    name: name::Name,
+    /// As its format or its name gives it.
     step: Option<u64>,
     files: Vec<FileInfo>,
 }
@@ -73,6 +75,8 @@ impl Set {
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Whole,
+    /// Whole, and of a job whose names are not steps: it reuses them, or they do not rise.
+    Slot,
     /// Whole, by the job's own word.
     Announced,
     /// Given with `--from`.

@@ -151,6 +151,8 @@ fn a_file_that_was_open_when_the_job_died_is_torn_in_later_runs_too() {
     folder.save("s.1", "data");
     folder.write("s.2", "more than before");
     assert!((0..30).all(|_| folder.look(&["s.2"])));
+    // The death closes the file, and one more look may come before the runner has heard of it.
+    folder.look(&[]);
     assert_eq!(folder.after_kill().unwrap(), "s.1");
     folder.reopen();
     assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), "s.1");
@@ -228,4 +230,104 @@ fn a_folder_that_cannot_be_read_is_unknown_and_not_empty() {
     assert_eq!(folder.after_kill(), None);
     std::os::unix::fs::symlink("ck", folder.root.path().join("ck")).unwrap();
     assert!(folder.tracker.choose(Duration::ZERO, Ending::Abrupt, false).is_err());
+}
+
+#[test]
+fn the_newest_is_found_whatever_else_the_names_hold() {
+    let histories = [
+        ["resnet50_epoch9.pt", "resnet50_epoch10.pt"],
+        ["gpt2-900.h5", "gpt2-1000.h5"],
+        ["2026-12-25_2300.pt", "2026-12-26_0100.pt"],
+        ["epoch=0-step=900.ckpt", "epoch=1-step=100.ckpt"],
+        ["loss_0.91.pt", "loss_0.35.pt"],
+        ["slot1.pt", "slot0.pt"],
+    ];
+    for [older, newer] in histories {
+        let mut folder = Folder::new(Format::Files, "*");
+        folder.save(older, "data");
+        folder.save(newer, "data");
+        assert_eq!(folder.after_kill().unwrap(), newer);
+        folder.reopen();
+        assert_eq!(folder.choose(Ending::Unobserved, false).unwrap(), newer);
+    }
+}
+
+#[test]
+fn no_amount_of_rest_makes_up_for_a_missing_rank() {
+    let mut folder = Folder::new(Format::Files, "s.*.rank*");
+    folder.write("s.1.rank0", "data");
+    folder.save("s.1.rank1", "data");
+    folder.write("s.2.rank0", "data");
+    assert!((0..100).filter(|_| folder.look(&[])).count() < 100);
+    assert_eq!(folder.choose(Ending::Stopped, false).unwrap(), "s.1.rank0");
+}
+
+#[test]
+fn a_save_that_a_stop_cut_short_is_torn() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.save("s.1", "much data");
+    folder.write("s.2", "mu");
+    assert_eq!(folder.choose(Ending::Stopped, false).unwrap(), "s.1");
+}
+
+#[test]
+fn the_copy_serves_when_the_jobs_only_file_fails_at_once() {
+    let mut folder = Folder::new(Format::Files, "ck/*.pt");
+    folder.save("ck/model.pt", "good");
+    folder.write("ck/model.pt", "torn and long");
+    assert_eq!(folder.after_kill().unwrap(), "ck/model.pt");
+    assert_eq!(folder.choose(Ending::Abrupt, true).unwrap(), ".relume/kept/1/model.pt");
+    assert_eq!(folder.choose(Ending::Abrupt, true).unwrap(), "ck/model.pt");
+}
+
+#[test]
+fn a_log_that_matches_the_glob_is_no_save() {
+    let mut folder = Folder::new(Format::Lammps, "*restart*");
+    folder.write("log.restart", "LAMMPS (29 Sep 2021)");
+    assert!(!folder.look(&["log.restart"]));
+}
+
+#[test]
+fn a_file_is_not_judged_by_the_size_that_it_had_while_open() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.write("s.1", "half");
+    assert!(folder.look(&["s.1"]) && folder.look(&["s.1"]));
+    assert!(folder.look(&[]));
+    assert!(!folder.look(&[]));
+}
+
+#[test]
+fn a_first_checkpoint_that_fails_at_once_yields_to_the_beginning() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.write("s.1", "ha");
+    assert_eq!(folder.after_kill().unwrap(), "s.1");
+    let choice = folder.tracker.choose(folder.now, Ending::Abrupt, true).unwrap();
+    assert_eq!((choice.resume, choice.ever_whole), (None, false));
+}
+
+#[test]
+fn a_slightly_smaller_checkpoint_is_tried_if_it_is_the_only_one() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.save("s.1", [0; 100]);
+    folder.write("s.2", [0; 95]);
+    std::fs::remove_file(folder.root.path().join("s.1")).unwrap();
+    assert_eq!(folder.after_kill().unwrap(), "s.2");
+}
+
+#[test]
+fn ranks_that_overwrite_their_files_must_all_have_done_so() {
+    let mut folder = Folder::new(Format::Files, "rank*.dat");
+    folder.write("rank0.dat", "old");
+    folder.save("rank1.dat", "old");
+    folder.write("rank0.dat", "new");
+    assert_eq!(folder.after_kill().unwrap(), ".relume/kept/1/rank0.dat");
+}
+
+#[test]
+fn a_file_of_another_kind_is_no_checkpoint() {
+    let mut folder = Folder::new(Format::Files, "ck/*");
+    folder.save("ck/s1.pt", "data");
+    folder.write("ck/log.txt", "a long log");
+    assert!(!folder.look(&["ck/log.txt"]));
+    assert_eq!(folder.after_kill().unwrap(), "ck/s1.pt");
 }

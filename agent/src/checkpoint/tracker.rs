@@ -7,9 +7,10 @@ use std::time::Duration;
 use relume_protocol::event::What;
 use relume_protocol::job_file::{Checkpoint, Format};
 
-use super::files::{self, Evidence};
+use super::files::{self, Evidence, SeenOpen};
 use super::kept::Kept;
 use super::listing::{self, Glob, Unreadable};
+use super::name::step_position;
 use super::{FileId, Fingerprint, Set, Standing, Verdict, lammps};
 
 /// A set that nobody here has open counts as being written for this long after it last changed.
@@ -18,9 +19,12 @@ const STILL_SAVING: Duration = Duration::from_secs(5);
 /// How the last attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
+    /// By itself, with status 0.
     Clean,
+    /// It exited when it was told to, and may or may not have finished a save.
+    Stopped,
     Abrupt,
-    /// Before this run of relume.
+    /// Before this run of relume, and not by a crash of relume's.
     Unobserved,
 }
 
@@ -54,8 +58,13 @@ struct Tracked {
     set: Set,
     fingerprint: Fingerprint,
     changed_at: Duration,
-    changed_at_last_look: bool,
-    open_looks: u32,
+    is_open: bool,
+    /// It outlasts the closing of the file, which may have been the death of its writer.
+    seen_open: Option<SeenOpen>,
+    /// It is listed before the job's descriptors are, so only a later look shows what it was when closed.
+    closed_at: Duration,
+    /// It looks whole, but the job died just after writing it.
+    is_last_gasp: bool,
     /// It has changed since the last choice.
     is_new: bool,
     verdict: Option<Verdict>,
@@ -79,8 +88,10 @@ pub struct Tracker {
     /// Oldest first.
     tracked: Vec<Tracked>,
     last_whole: Option<Fingerprint>,
-    /// The job writes to a name twice, so numbers in names may be slots and not steps.
-    overwrites: bool,
+    /// See [`Standing::Slot`].
+    has_slots: bool,
+    /// Resuming from the newest copy failed at once.
+    is_copy_doubted: bool,
     in_use: Option<PathBuf>,
     reports: Vec<Report>,
 }
@@ -104,7 +115,8 @@ impl Tracker {
             renamed: HashSet::new(),
             tracked: Vec::new(),
             last_whole: None,
-            overwrites: false,
+            has_slots: false,
+            is_copy_doubted: false,
             in_use: None,
             reports: Vec::new(),
         };
@@ -161,12 +173,21 @@ impl Tracker {
         written: impl FnOnce() -> HashSet<FileId>,
     ) -> Result<bool, Unreadable> {
         self.refresh(now)?;
-        let unsettled: Vec<usize> = self.unsettled(now).collect();
+        // Finding out who has what open takes a walk through /proc, which a format's own verdict can spare.
+        let is_in_doubt = |&index: &usize| self.tracked[index].verdict != Some(Verdict::Whole);
+        let unsettled: Vec<usize> = self.unsettled(now).filter(is_in_doubt).collect();
         let written = if unsettled.is_empty() { HashSet::new() } else { written() };
         for &index in &unsettled {
             let tracked = &mut self.tracked[index];
             let is_open = tracked.set.files.iter().any(|file| written.contains(&file.id));
-            tracked.open_looks = if is_open { tracked.open_looks + 1 } else { 0 };
+            if is_open || tracked.is_open {
+                tracked.closed_at = now;
+            }
+            tracked.is_open = is_open;
+            if is_open {
+                let looks = tracked.seen_open.map_or(1, |seen| seen.looks + 1);
+                tracked.seen_open = Some(SeenOpen { looks, bytes: tracked.fingerprint.bytes });
+            }
         }
         if let Some(newest) = self.judge(now, None) {
             self.keep_if_sole(newest);
@@ -181,9 +202,19 @@ impl Tracker {
         self.judge(now, Some(ending));
         for tracked in self.tracked.iter_mut().filter(|tracked| !tracked.is_new) {
             tracked.is_doubted |= doubt_last && self.in_use.as_ref() == Some(&tracked.set.path);
+            // With no checkpoint before it, what it falls back to is the beginning.
+            if tracked.is_doubted && tracked.is_last_gasp {
+                tracked.verdict =
+                    Some(Verdict::Torn("the job died while writing it, and cannot resume from it".into()));
+            }
         }
         let whole = || (0..self.tracked.len()).rev().filter(|&index| self.is_whole(&self.tracked[index]));
-        let chosen = whole().find(|&index| !self.tracked[index].is_doubted).or_else(|| whole().next());
+        let copy = self.kept.newest();
+        let is_copy_doubted = self.is_copy_doubted || (doubt_last && copy == self.in_use);
+        let has_good_copy = copy.is_some() && !is_copy_doubted;
+        let undoubted = whole().find(|&index| !self.tracked[index].is_doubted);
+        let chosen = undoubted.or_else(|| whole().next().filter(|_| !has_good_copy));
+        self.is_copy_doubted = is_copy_doubted;
 
         let mut saw_torn = false;
         for index in chosen.map_or(0, |chosen| chosen + 1)..self.tracked.len() {
@@ -192,12 +223,12 @@ impl Tracker {
         let resume = match chosen.map(|index| &self.tracked[index]) {
             Some(tracked) => Some(Resume {
                 path: tracked.set.path.clone(),
-                step: self.step(&tracked.set),
+                step: tracked.set.step,
                 is_new: tracked.is_new,
                 is_proven: self.spec.format != Format::Files
                     || self.standings.contains_key(&tracked.fingerprint),
             }),
-            None => self.kept.newest().map(|path| Resume {
+            None => copy.map(|path| Resume {
                 is_new: self.in_use.as_ref() != Some(&path),
                 path,
                 step: None,
@@ -206,7 +237,7 @@ impl Tracker {
         };
         self.in_use = resume.as_ref().map(|resume| resume.path.clone());
         for tracked in &mut self.tracked {
-            (tracked.is_new, tracked.open_looks) = (false, 0);
+            (tracked.is_new, tracked.is_open, tracked.seen_open) = (false, false, None);
         }
         Ok(Choice { resume, saw_torn, ever_whole: self.last_whole.is_some() })
     }
@@ -224,6 +255,7 @@ impl Tracker {
             self.name(&fingerprint.path);
         }
         self.announces |= standing == Standing::Announced;
+        self.has_slots |= standing == Standing::Slot;
         if !matches!(standing, Standing::Torn | Standing::Excluded) {
             self.last_whole = Some(fingerprint.clone());
         }
@@ -258,7 +290,7 @@ impl Tracker {
                 unchanged.insert(fingerprint);
                 continue;
             }
-            self.overwrites |=
+            self.has_slots |=
                 old.is_some_and(|old| old.is_new && self.standings.contains_key(&old.fingerprint));
             let verdict = match self.spec.format {
                 Format::Files => None,
@@ -272,8 +304,12 @@ impl Tracker {
                 set,
                 fingerprint,
                 changed_at: now,
-                changed_at_last_look: true,
-                open_looks: old.map_or(0, |old| old.open_looks),
+                is_open: false,
+                seen_open: old
+                    .filter(|old| !self.standings.contains_key(&old.fingerprint))
+                    .and_then(|old| old.seen_open),
+                closed_at: now,
+                is_last_gasp: false,
                 is_new: true,
                 verdict,
                 rejection_reported: false,
@@ -282,30 +318,44 @@ impl Tracker {
         }
         let mut tracked = std::mem::take(&mut self.tracked);
         tracked.retain(|old| unchanged.contains(&old.fingerprint));
-        tracked.iter_mut().for_each(|old| old.changed_at_last_look = false);
         tracked.append(&mut changed);
 
-        let counts =
-            |tracked: &&Tracked| self.standings.get(&tracked.fingerprint) != Some(&Standing::Excluded);
-        let by_step = self.spec.format != Format::Files
-            || tracked.iter().filter(counts).all(|tracked| self.step(&tracked.set).is_some());
-        tracked.sort_by_key(|tracked| {
-            (by_step.then_some(tracked.set.step.unwrap_or(u64::MAX)), tracked.fingerprint.modified_micros)
-        });
         self.tracked = tracked;
+        self.put_in_order();
+        self.forget_deleted();
         Ok(())
     }
 
-    fn step(&self, set: &Set) -> Option<u64> {
-        set.step.filter(|_| self.spec.format != Format::Files || !self.overwrites)
+    /// By step where that is known, else by time.
+    fn put_in_order(&mut self) {
+        if self.spec.format == Format::Files {
+            let counts = |it: &&Tracked| self.standings.get(&it.fingerprint) != Some(&Standing::Excluded);
+            let names = self.tracked.iter().filter(counts).map(|tracked| &tracked.set.name);
+            let position = step_position(names).filter(|_| !self.has_slots);
+            for Tracked { set, .. } in &mut self.tracked {
+                set.step = position.and_then(|at| set.name.numbers.get(at).copied());
+            }
+        }
+        self.tracked.sort_by_key(|it| (it.set.step.unwrap_or(u64::MAX), it.fingerprint.modified_micros));
+    }
+
+    /// What speaks against a set is kept, in case its folder is only away for a while.
+    fn forget_deleted(&mut self) {
+        if self.standings.len() > 2 * self.tracked.len() + 100 {
+            let present: HashSet<_> = self.tracked.iter().map(|tracked| &tracked.fingerprint).collect();
+            let is_against = |standing| matches!(standing, Standing::Torn | Standing::Excluded);
+            self.standings.retain(|set, standing| is_against(*standing) || present.contains(set));
+        }
     }
 
     /// The sets that this attempt may still be writing.
     fn unsettled(&self, now: Duration) -> impl Iterator<Item = usize> {
         (0..self.tracked.len()).filter(move |&index| {
-            let Tracked { fingerprint, changed_at, open_looks, is_new, .. } = &self.tracked[index];
-            let patience = if *open_looks > 0 { self.spec.save_within } else { STILL_SAVING };
-            *is_new && !self.standings.contains_key(fingerprint) && now.saturating_sub(*changed_at) < patience
+            let Tracked { fingerprint, changed_at, is_open, is_new, verdict, .. } = &self.tracked[index];
+            let is_undecided =
+                !self.standings.contains_key(fingerprint) && !matches!(verdict, Some(Verdict::Foreign(_)));
+            let patience = if *is_open { self.spec.save_within } else { STILL_SAVING };
+            *is_new && is_undecided && now.saturating_sub(*changed_at) < patience
         })
     }
 
@@ -321,25 +371,44 @@ impl Tracker {
     fn judge(&mut self, now: Duration, ending: Option<Ending>) -> Option<usize> {
         let announced = std::mem::take(&mut self.just_announced);
         let last_written = self.tracked.iter().map(|tracked| tracked.fingerprint.modified_micros).max();
+        for path in announced.iter().filter(|path| !self.named.contains(*path)) {
+            tracing::warn!(
+                "the job announced {path:?}, which is not there; a relative path starts from the job's folder"
+            );
+        }
         let mut before = self.last_whole.clone();
-        let mut completed = None;
+        let (mut completed, mut has_fallback) = (None, false);
         for index in 0..self.tracked.len() {
             let tracked = &self.tracked[index];
             let is_announced = announced.iter().any(|path| holds(&tracked.set, path));
             let standing = self.standings.get(&tracked.fingerprint).copied();
-            if is_announced && standing == Some(Standing::Whole) {
+            if is_announced && matches!(standing, Some(Standing::Whole | Standing::Slot)) {
                 self.settle(index, Standing::Announced);
             } else if standing.is_none() && (tracked.is_new || is_announced) {
                 if self.spec.format == Format::Files {
                     let evidence = Evidence {
                         now: &tracked.fingerprint,
                         before: before.as_ref(),
+                        has_fallback: has_fallback || (ending.is_some() && self.kept.newest().is_some()),
+                        oldest_micros: tracked
+                            .set
+                            .files
+                            .iter()
+                            .map(|file| (file.modified_nanos / 1000) as i64)
+                            .min()
+                            .unwrap_or(0),
+                        holds_temporary: tracked.set.files.iter().any(|file| {
+                            file.path
+                                .strip_prefix(&tracked.set.path)
+                                .is_ok_and(|below| listing::is_temporary(&below.to_string_lossy()))
+                        }),
+                        is_per_rank: tracked.set.name.is_per_rank,
                         unannounced: self.announces,
                         renamed: self.is_renamed(&tracked.set),
                         superseded: Some(tracked.fingerprint.modified_micros) < last_written,
-                        open_looks: tracked.open_looks,
-                        changed: tracked.changed_at_last_look,
-                        at_rest: now.saturating_sub(tracked.changed_at),
+                        is_open: tracked.is_open,
+                        seen_open: tracked.seen_open,
+                        at_rest: now.saturating_sub(tracked.closed_at),
                     };
                     let verdict = files::inspect(&evidence, self.spec.settle, ending);
                     self.tracked[index].verdict = Some(if is_announced { Verdict::Whole } else { verdict });
@@ -350,7 +419,7 @@ impl Tracker {
                 }
             }
             if self.is_whole(&self.tracked[index]) {
-                before = Some(self.tracked[index].fingerprint.clone());
+                (before, has_fallback) = (Some(self.tracked[index].fingerprint.clone()), true);
             }
         }
         completed
@@ -363,7 +432,7 @@ impl Tracker {
     fn complete(&mut self, index: usize, is_announced: bool, ending: Option<Ending>) {
         let Tracked { set, fingerprint, .. } = &self.tracked[index];
         if ending != Some(Ending::Unobserved) {
-            let (path, step) = (set.path.display().to_string(), self.step(set));
+            let (path, step) = (set.path.display().to_string(), set.step);
             self.reports.push(Report::Event(What::CheckpointCompleted {
                 path,
                 bytes: fingerprint.bytes,
@@ -371,10 +440,18 @@ impl Tracker {
             }));
         }
         let saw_it_finish = matches!(ending, None | Some(Ending::Clean)) || self.is_renamed(set);
+        // Within one attempt, steps only rise: a number such as a loss does not.
+        self.has_slots |= self.tracked[index + 1..].iter().any(|higher| {
+            higher.is_new
+                && self.standings.contains_key(&higher.fingerprint)
+                && higher.fingerprint.modified_micros < fingerprint.modified_micros
+        });
         if is_announced {
             self.settle(index, Standing::Announced);
         } else if saw_it_finish || self.spec.format != Format::Files {
-            self.settle(index, Standing::Whole);
+            self.settle(index, if self.has_slots { Standing::Slot } else { Standing::Whole });
+        } else if ending == Some(Ending::Abrupt) && self.last_whole.is_none() {
+            self.tracked[index].is_last_gasp = true;
         } else {
             self.last_whole = Some(fingerprint.clone());
         }
@@ -404,12 +481,14 @@ impl Tracker {
     /// Copies a checkpoint that the next save will destroy, if there is no other to fall back on.
     fn keep_if_sole(&mut self, index: usize) {
         let set = &self.tracked[index].set;
-        let will_be_overwritten = self.overwrites || self.globs.iter().any(|glob| !glob.has_wildcard());
-        if self.tracked.len() > 1 || !will_be_overwritten || self.is_renamed(set) {
+        let will_be_overwritten = self.has_slots || set.name.numbers.is_empty();
+        let is_sole = self.tracked.iter().filter(|tracked| self.is_whole(tracked)).count() == 1;
+        if !is_sole || !will_be_overwritten || self.is_renamed(set) {
             return;
         }
         match self.kept.keep(set, self.in_use.as_deref()) {
             Ok(Some(stored)) => {
+                self.is_copy_doubted = false;
                 let (path, stored) = (set.path.display().to_string(), stored.display().to_string());
                 self.reports.push(Report::Event(What::CheckpointStored { path, stored }));
             }

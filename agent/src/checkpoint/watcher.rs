@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -19,11 +19,16 @@ use crate::runner::family::Family;
 use crate::wake::Wake;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// While a save is under way or asked for, and the least time between two looks.
+/// While a save is under way.
+const SAVING_PERIOD: Duration = Duration::from_millis(250);
+/// While a requested save is awaited, and the least time between two looks.
 const HURRIED: Duration = Duration::from_millis(50);
-/// A look at a large folder is followed by a rest this many times as long.
-const REST: u32 = 500;
+/// In the long run, looking takes one part in this many of a core, however large the folder.
+const REST: u32 = 1000;
+/// The same while a requested save is awaited, when the job's fate may hang on it.
 const HURRIED_REST: u32 = 20;
+/// Looks need no rest until they are owed this much, so a save that comes now and then is seen at once.
+const CREDIT: Duration = Duration::from_secs(100);
 const LONGEST_REST: Duration = Duration::from_secs(60);
 /// A look that takes longer than this is a stalled file system.
 const STALLED: Duration = Duration::from_secs(1);
@@ -115,6 +120,7 @@ impl Thread {
     fn run(&mut self, inbox: &Receiver<Ask>, wake: &Wake, tell: impl Fn(Told)) {
         let mut is_watching = false;
         let mut expected_until = Instant::now();
+        let mut rested_at = Instant::now();
         loop {
             let mut choose = None;
             loop {
@@ -142,14 +148,18 @@ impl Thread {
                 tell(Told::Chosen(chosen.map_err(|error| error.to_string())));
             }
 
-            let is_hurried =
-                crate::lock(&self.shared).activity == Activity::Saving || Instant::now() < expected_until;
-            let least = HURRIED.max(cost * HURRIED_REST).min(LONGEST_REST);
+            let now = Instant::now();
+            rested_at = (rested_at.max(now) + cost * REST).min(now + CREDIT + LONGEST_REST);
+            let is_expected = now < expected_until;
+            let owed =
+                if is_expected { cost * HURRIED_REST } else { (rested_at - now).saturating_sub(CREDIT) };
+            let least = owed.clamp(HURRIED, LONGEST_REST);
+            let period =
+                if crate::lock(&self.shared).activity == Activity::Saving { SAVING_PERIOD } else { PERIOD };
             if !is_watching {
                 wake.wait(None, None);
-            } else if !wake.wait(None, Some(least)) && !is_hurried {
-                let rest = PERIOD.max(cost * REST).min(LONGEST_REST);
-                wake.wait(self.inotify.as_ref(), Some(rest.saturating_sub(least)));
+            } else if !wake.wait(None, Some(least)) && !is_expected {
+                wake.wait(self.inotify.as_ref(), Some(period.saturating_sub(least)));
             }
         }
     }
@@ -177,13 +187,15 @@ impl Thread {
         cpu_time().unwrap_or_default().saturating_sub(before)
     }
 
-    /// The job may make its folder at any time, and watching one twice does no harm.
+    /// Until the job has made its folder, the nearest one above is watched. Watching one twice does no harm.
     fn watch_folders(&mut self) {
         let Some(inotify) = &self.inotify else { return };
         for folder in self.tracker.folders() {
             let changes = WatchFlags::CREATE | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
-            if let Ok(watch) = inotify::add_watch(inotify, folder, changes) {
-                self.watched.entry(watch).or_insert_with(|| folder.to_owned());
+            let watch =
+                |folder: &Path| Some((inotify::add_watch(inotify, folder, changes).ok()?, folder.to_owned()));
+            if let Some((watch, folder)) = folder.ancestors().find_map(watch) {
+                self.watched.insert(watch, folder);
             }
         }
     }

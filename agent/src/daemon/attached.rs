@@ -1,6 +1,6 @@
 //! The runners that are connected to an agent.
 //!
-//! Any local user may connect. A caller speaks only for one job, whose id must carry the caller's uid, and the
+//! Any local user may connect. A caller speaks only for jobs whose id carries the caller's uid, and its
 //! job's processes are the caller's own descendants.
 
 use std::collections::{BTreeMap, HashMap};
@@ -122,7 +122,7 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
                         runner.status = Some((job, Instant::now()));
                     }
                 }
-                FromRunner::Entry(entry) if may_say(&job_id, &entry) => drop(entries.send(entry)),
+                FromRunner::Entry(entry) if may_say(uid, &entry) => drop(entries.send(entry)),
                 _ => tracing::warn!(%job_id, "skipping a message that this runner may not send"),
             }
         }
@@ -131,7 +131,8 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
     });
 }
 
-fn may_say(job_id: &JobId, entry: &Entry) -> bool {
+/// A runner also delivers what the user's earlier job in the same folder could not.
+fn may_say(uid: u32, entry: &Entry) -> bool {
     let is_a_runners = match &entry.event.what {
         What::FindingOpened(_) | What::FindingClosed(_) | What::NodeJoined { .. } => false,
         What::ActionStarted(action) => action.actor == Actor::Runner,
@@ -139,7 +140,7 @@ fn may_say(job_id: &JobId, entry: &Entry) -> bool {
     };
     is_a_runners
         && entry.is_from_runner()
-        && entry.event.about.as_ref().is_some_and(|about| about.job_id == *job_id)
+        && entry.event.about.as_ref().is_some_and(|about| about.job_id.belongs_to(uid))
 }
 
 /// One entry at a time, so that none overtakes one that failed. The last ones go out after the runner has left.

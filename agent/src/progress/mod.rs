@@ -30,6 +30,8 @@ pub struct Progress {
     /// Time that the job has asked for, in which no quiet counts.
     allowance: Duration,
     is_buffered: bool,
+    has_written: bool,
+    has_doubted_pattern: bool,
 }
 
 impl Progress {
@@ -45,6 +47,8 @@ impl Progress {
             longest_gap: Duration::ZERO,
             allowance: Duration::ZERO,
             is_buffered: false,
+            has_written: false,
+            has_doubted_pattern: false,
         }
     }
 
@@ -58,6 +62,7 @@ impl Progress {
             self.quiet += (elapsed - excused).mul_f64(seen.parsed_share());
         }
         if seen.bytes > 0 {
+            self.has_written = true;
             self.is_buffered = self.spec.log.is_some() && seen.ends_in_mid_line;
         }
         match seen.step {
@@ -98,6 +103,15 @@ impl Progress {
         self.advances += 1;
         self.firm_advances += u64::from(is_firm);
         self.longest_gap = self.longest_gap.max(std::mem::take(&mut self.quiet));
+    }
+
+    /// True once, when the job has written for longer than it may stall and the pattern has matched nothing.
+    pub fn take_doubt_of_pattern(&mut self) -> bool {
+        let is_overdue = self.spec.stall_after.is_some_and(|limit| self.quiet > limit);
+        is_overdue
+            && self.has_written
+            && self.advances == 0
+            && !std::mem::replace(&mut self.has_doubted_pattern, true)
     }
 
     pub fn step(&self) -> Option<u64> {

@@ -3,7 +3,9 @@
 use std::io::{self, IsTerminal};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process::Command;
-use std::thread::JoinHandle;
+use std::sync::Once;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -14,14 +16,18 @@ use super::Scanner;
 use crate::wake::Wake;
 
 pub struct Output {
-    pumps: Vec<(Wake, JoinHandle<()>)>,
+    finishes: Vec<Wake>,
+    /// Each pump holds a clone for as long as it runs.
+    running: Sender<()>,
+    all_done: Receiver<()>,
 }
 
 impl Output {
     /// Sets the command's standard output and error. Programs hold their output back in blocks unless it goes to a
     /// terminal, so the job gets one where relume has one, and for its standard output if `line_by_line`.
     pub fn connect(command: &mut Command, scanner: &Scanner, line_by_line: bool) -> io::Result<Self> {
-        let mut output = Self { pumps: Vec::new() };
+        let (running, all_done) = channel();
+        let mut output = Self { finishes: Vec::new(), running, all_done };
         let (stdout, stderr) = (rustix::stdio::stdout(), rustix::stdio::stderr());
         let job_stdout = output.pump_to(stdout, scanner, line_by_line)?;
         // Two channels into one file would mix up the order of its lines.
@@ -47,18 +53,21 @@ impl Output {
         };
         rustix::io::ioctl_fionbio(&ours, true)?;
         let finish = Wake::new()?;
-        let (scanner, wake) = (scanner.clone(), finish.clone());
-        self.pumps.push((finish, crate::spawn("output", move || pump(&ours, sink, scanner, &wake))));
+        let (scanner, wake, running) = (scanner.clone(), finish.clone(), self.running.clone());
+        self.finishes.push(finish);
+        crate::spawn("output", move || {
+            pump(&ours, sink, scanner, &wake);
+            drop(running);
+        });
         Ok(theirs)
     }
-}
 
-/// Waits until all that the job wrote has been passed on.
-impl Drop for Output {
-    fn drop(&mut self) {
-        for (finish, pump) in self.pumps.drain(..) {
-            finish.ring();
-            let _ = pump.join();
+    /// Waits until all that the job wrote has been passed on, or else a little longer than until `gives_up`.
+    pub fn finish(self, gives_up: impl Fn() -> bool) {
+        let Self { finishes, running, all_done } = self;
+        drop(running);
+        finishes.iter().for_each(Wake::ring);
+        while all_done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) && !gives_up() {
         }
     }
 }
@@ -83,6 +92,8 @@ fn terminal(like: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((ours, theirs))
 }
 
+static WARN_ONCE: Once = Once::new();
+
 fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake) {
     let mut buffer = vec![0; 128 << 10];
     let mut is_finishing = false;
@@ -92,7 +103,11 @@ fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake)
                 scanner.feed(&buffer[..length]);
                 // A job that waits for whoever reads our output is not hung.
                 scanner.set_unreadable(true);
-                pass_on(sink, &buffer[..length]);
+                if let Err(error) = pass_on(sink, &buffer[..length]) {
+                    WARN_ONCE.call_once(|| {
+                        tracing::warn!("the job's output is being dropped, and the job runs on: {error}")
+                    });
+                }
                 scanner.set_unreadable(false);
             }
             Err(Errno::AGAIN) if !is_finishing => is_finishing = finish.wait(Some(source), None),
@@ -103,14 +118,14 @@ fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake)
     }
 }
 
-/// If nobody takes our output any more, it is dropped and the job runs on.
-fn pass_on(sink: BorrowedFd, mut bytes: &[u8]) {
+fn pass_on(sink: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
         match rustix::io::write(sink, bytes) {
             Ok(written) => bytes = &bytes[written..],
             Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&sink, PollFlags::OUT)], None)),
             Err(Errno::INTR) => {}
-            Err(_) => return,
+            Err(error) => return Err(error),
         }
     }
+    Ok(())
 }

@@ -81,19 +81,19 @@ impl Attempt {
     }
 
     /// Waits until the attempt's last output and notices have been taken in.
-    pub fn close(&mut self) {
-        self.listeners = None;
+    /// Output that nobody reads is waited for until `gives_up`.
+    pub fn close(&mut self, gives_up: impl Fn() -> bool) {
+        if let Some((Some(output), ..)) = self.listeners.take() {
+            output.finish(gives_up);
+        }
         self.withdraw_request();
     }
 
-    pub fn signal_group(&self, family: &Family, signal: i32) {
+    /// Whether a process is in the command's process group.
+    pub fn is_in_group(&self, member: &Member) -> bool {
         let group =
             if self.shares_terminal { rustix::process::getpgrp().as_raw_pid() as u32 } else { self.pid };
-        for member in
-            family.members().iter().filter(|member| member.stat.group == group || member.pid == self.pid)
-        {
-            member.signal(signal);
-        }
+        member.stat.group == group || member.pid == self.pid
     }
 
     pub fn signal_command(&self, signal: i32) {

@@ -96,9 +96,6 @@ impl Family {
             Environs::new(Proc::host().root()).ask_all(pids, PATIENCE, environ::rank).into_iter().collect();
         let rank = |pid| ranks.get(&pid).copied().flatten();
         members.retain(|member| rank(member.pid).is_some() && rank(member.pid) != rank(member.stat.parent));
-        // A launcher has a rank of its own where it was itself started by one, as in a Slurm script.
-        let launchers: HashSet<u32> = members.iter().map(|member| member.stat.parent).collect();
-        members.retain(|member| !launchers.contains(&member.pid));
         members
     }
 }

@@ -46,7 +46,9 @@ impl Record {
 pub enum JournalError {
     #[error("cannot use {path:?}: {cause}; give a folder that you can write to with --state-dir")]
     Io { path: PathBuf, cause: io::Error },
-    #[error("this job is already running, from {0:?}; wait for it, or give this one another name")]
+    #[error(
+        "this job is already running, from {0:?}; wait for it, or give this one its own --name and checkpoints"
+    )]
     Locked(PathBuf),
     #[error("{path:?} was written by a newer relume (format {version}); use that release for this job")]
     Newer { path: PathBuf, version: u32 },
@@ -60,6 +62,7 @@ pub struct Past {
     /// How the last run ended. `None` if its runner is alive, or was killed.
     pub outcome: Option<Outcome>,
     pub standings: Vec<(Fingerprint, Standing)>,
+    /// Of earlier jobs too.
     pub unconfirmed: Vec<Entry>,
 }
 
@@ -68,7 +71,8 @@ impl Past {
         match record {
             Record::Job { id, state, starts_over, .. } => {
                 let standings = if starts_over { Vec::new() } else { std::mem::take(&mut self.standings) };
-                *self = Self { job: Some((id, state)), standings, ..Self::default() };
+                let unconfirmed = std::mem::take(&mut self.unconfirmed);
+                *self = Self { job: Some((id, state)), standings, unconfirmed, ..Self::default() };
             }
             Record::Entry(entry) => {
                 match (&entry.event.what, &entry.event.about) {

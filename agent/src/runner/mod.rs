@@ -47,14 +47,19 @@ pub enum RunnerError {
     Io(#[from] io::Error),
 }
 
-/// The folder below `.relume` for a job. A job known only by its command line is told apart by that.
+/// The folder below `.relume` for a job. One without a name is known by its checkpoints, so that it stays the same
+/// job when an argument changes, or else by its command.
 pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
+    let paths = job.checkpoint.as_ref().map(|checkpoint| &checkpoint.paths).filter(|paths| !paths.is_empty());
+    let hashed =
+        |label: &str, identity: &str| format!("{label}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32);
     let plain: String =
         job.name.trim_start_matches('.').chars().filter(|&c| is_name_char(c)).take(64).collect();
-    let identity = if is_named { job.name.clone() } else { job.command.join("\0") };
-    let name = match plain {
-        plain if plain == identity => plain,
-        plain => format!("{plain}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32),
+    let name = match paths {
+        _ if is_named && plain == job.name => plain,
+        _ if is_named => hashed(&plain, &job.name),
+        Some(paths) => hashed("job", &paths.join("\0")),
+        None => hashed(&plain, &job.command.join("\0")),
     };
     job.folder.join(".relume").join(name)
 }
@@ -104,7 +109,7 @@ impl Runner {
             None => {
                 let id = JobId::new(uid, id::random());
                 journal.note(&Record::job(id.clone(), &state, starts_over));
-                past = Past::default();
+                past = Past { unconfirmed: past.unconfirmed, ..Past::default() };
                 id
             }
         };

@@ -3,6 +3,8 @@
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -58,6 +60,8 @@ struct Shell<W> {
     witness: W,
     messages: Sender<Message>,
     observed_at: Instant,
+    /// A signal to end has come, whether or not the inbox has given it yet.
+    is_ending: Arc<AtomicBool>,
     requests: u64,
     exit_status: Option<u8>,
 }
@@ -66,7 +70,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
     let Runner { job, id, journal, past, tracker } = runner;
     let (messages, inbox) = channel();
     let family = Family::found()?;
-    signals::listen(teller(&messages, Message::Signal))?;
+    let is_ending = signals::listen(teller(&messages, Message::Signal))?;
     let watch = |tracker| Watcher::start(tracker, family.clone(), teller(&messages, Message::Checkpoints));
     let (life, effects) = Life::start(Settings {
         job: job.clone(),
@@ -74,6 +78,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         observe,
         stall_grace: 5 * agent.interval + Duration::from_secs(2),
         attempts: past.attempts,
+        was_killed: past.attempts > 0 && past.outcome.is_none(),
         random: id::random(),
     });
     let cgroup_limit = || cgroup::memory_limit(&mut Proc::host(), Path::new("/sys/fs/cgroup"));
@@ -94,6 +99,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         witness,
         messages,
         observed_at: Instant::now(),
+        is_ending,
         requests: 0,
         exit_status: None,
         job,
@@ -170,20 +176,19 @@ impl<W: FnMut(&Event)> Shell<W> {
                     recorded: self.commit(entry),
                 });
             }
-            Effect::Choose { ending, doubt_last } => match &self.watcher {
-                // By way of the inbox, so that the attempt's last notices reach the watcher first.
-                Some(_) => drop(self.messages.send(Message::Ask(Ask::Choose { ending, doubt_last }))),
-                None => return Some(Input::Chosen(Ok(Choice::default()))),
-            },
+            // By way of the inbox, so that the attempt's last notices, and any signal to end, come first.
+            Effect::Choose { ending, doubt_last } => drop(self.messages.send(match self.watcher {
+                Some(_) => Message::Ask(Ask::Choose { ending, doubt_last }),
+                None => Message::Checkpoints(Told::Chosen(Ok(Choice::default()))),
+            })),
             Effect::Spawn { resume } => return Some(self.spawn(resume.as_deref())),
             Effect::Request => return self.request(),
-            Effect::SignalGroup(signal) => self.attempt.as_ref()?.signal_group(&self.family, signal),
-            Effect::SignalAll(signal) => {
-                self.family.members().iter().for_each(|member| member.signal(signal))
-            }
+            Effect::SignalGroup(signal) => self.signal(signal, |is_in_group| is_in_group),
+            Effect::SignalRest(signal) => self.signal(signal, |is_in_group| !is_in_group),
+            Effect::SignalAll(signal) => self.signal(signal, |_| true),
             Effect::Sweep if self.family.members().is_empty() => {
                 let mut attempt = self.attempt.take()?;
-                attempt.close();
+                attempt.close(|| self.is_ending.load(Ordering::Relaxed));
                 attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
                 return Some(Input::Emptied {
                     step: attempt.progress.step(),
@@ -195,6 +200,13 @@ impl<W: FnMut(&Event)> Shell<W> {
             Effect::Exit(status) => self.exit_status = Some(status),
         }
         None
+    }
+
+    fn signal(&self, signal: i32, is_meant: impl Fn(bool) -> bool) {
+        let Some(attempt) = &self.attempt else { return };
+        for member in self.family.members().iter().filter(|member| is_meant(attempt.is_in_group(member))) {
+            member.signal(signal);
+        }
     }
 
     fn spawn(&mut self, resume: Option<&Path>) -> Input {
@@ -334,12 +346,18 @@ impl<W: FnMut(&Event)> Shell<W> {
             };
             attempt.progress.pass(elapsed, status.phase == Phase::Starting, &seen);
             attempt.progress.describe(&mut status);
+            if attempt.progress.take_doubt_of_pattern() {
+                tracing::warn!(
+                    "no line has matched progress.pattern yet, so stall_after does not apply; is the pattern right?"
+                );
+            }
         }
         let is_judged = matches!(status.phase, Phase::Starting | Phase::Running);
         let observation = Observation {
             quiet: status.quiet,
             quiet_limit: status.quiet_limit.filter(|_| is_judged),
             is_saving: activity == Activity::Saving,
+            step: status.step,
         };
         if status.attempt > 0 {
             self.link.send_status(status);

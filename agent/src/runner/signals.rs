@@ -1,6 +1,8 @@
 //! The signals that reach the runner.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
@@ -17,7 +19,8 @@ pub enum Caught {
     Other(i32),
 }
 
-pub fn listen(tell: impl Fn(Caught) + Send + 'static) -> io::Result<()> {
+/// Returns a flag that is set once [`Caught::End`] has been told.
+pub fn listen(tell: impl Fn(Caught) + Send + 'static) -> io::Result<Arc<AtomicBool>> {
     let mut wanted =
         vec![libc::SIGCHLD, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
     // Under `nohup`, the job must inherit that HUP is ignored.
@@ -27,6 +30,8 @@ pub fn listen(tell: impl Fn(Caught) + Send + 'static) -> io::Result<()> {
     // Caught and dropped, so that a write past `ulimit -f` fails instead of ending the runner.
     wanted.push(libc::SIGXFSZ);
     let mut signals = SignalsInfo::<WithOrigin>::new(wanted)?;
+    let is_ending = Arc::new(AtomicBool::new(false));
+    let has_told = is_ending.clone();
     crate::spawn("signals", move || {
         for origin in &mut signals {
             match origin.signal {
@@ -34,14 +39,17 @@ pub fn listen(tell: impl Fn(Caught) + Send + 'static) -> io::Result<()> {
                 libc::SIGCHLD => tell(Caught::Child),
                 signal @ (libc::SIGUSR1 | libc::SIGUSR2) => tell(Caught::Other(signal)),
                 // A hang-up goes to the session's leader alone.
-                signal => tell(Caught::End {
-                    signal,
-                    from_terminal: origin.cause == Cause::Kernel && signal != libc::SIGHUP,
-                }),
+                signal => {
+                    tell(Caught::End {
+                        signal,
+                        from_terminal: origin.cause == Cause::Kernel && signal != libc::SIGHUP,
+                    });
+                    has_told.store(true, Ordering::Relaxed);
+                }
             }
         }
     });
-    Ok(())
+    Ok(is_ending)
 }
 
 fn is_ignored(signal: i32) -> bool {

@@ -98,6 +98,11 @@ pub fn variable<'a>(environ: &'a [u8], name: &str) -> Option<&'a [u8]> {
     environ.split(|&byte| byte == 0).find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
+/// A value that this process has too was handed down from outside the job, as `SLURM_PROCID` is in a batch script.
 pub fn rank(environ: &[u8]) -> Option<u32> {
-    RANK_VARIABLES.iter().find_map(|name| number(variable(environ, name)?)?.try_into().ok())
+    RANK_VARIABLES.iter().find_map(|name| {
+        let is_own =
+            |value: &&[u8]| std::env::var_os(name).is_none_or(|ours| ours.as_encoded_bytes() != *value);
+        number(variable(environ, name).filter(is_own)?)?.try_into().ok()
+    })
 }

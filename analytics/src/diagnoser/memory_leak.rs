@@ -1,7 +1,9 @@
 //! Memory that cannot be reclaimed keeps growing.
 
+use relume_protocol::event::Culprit;
 use relume_protocol::units::{seconds, size, span};
 
+use super::staircase::Staircase;
 use super::suspects::{Suspects, culprit};
 use super::{Harm, KEEP_SCORE, OPEN_SCORE, Reading};
 use crate::features::Features;
@@ -14,9 +16,12 @@ const NOTABLE_SHARE: f64 = 0.01;
 /// Memory is rising if it passed its peak within this many samples.
 const RISING_SAMPLES: u32 = 12;
 
+const STAIRCASE_CONFIDENCE: f64 = 0.8;
+
 #[derive(Default)]
 pub struct MemoryLeak {
     suspects: Suspects,
+    staircase: Staircase,
     /// Where the growth that is now suspect began.
     from_bytes: Option<u64>,
     peak_bytes: u64,
@@ -27,6 +32,30 @@ impl MemoryLeak {
     pub fn read(&mut self, signals: &Signals, features: &Features, model: &Model) -> Option<Reading> {
         self.suspects.weigh(MEMORY_SAMPLES, signals.members().map(|member| (member, member.growth_bytes)));
         let (used, room) = (signals.memory_bytes?, signals.room_bytes?);
+
+        let used_share = used as f64 / (used + room) as f64;
+        let climb = signals
+            .job
+            .and_then(|job| self.staircase.read(signals.sample.monotonic, used, room, job.advances));
+        if let Some(climb) = climb {
+            let evidence = format!(
+                "memory has grown from {} to {}, by {} every {}; there is room for {} more such steps below {}",
+                size(climb.from_bytes),
+                size(used),
+                size(climb.step_bytes),
+                span(climb.period),
+                room / climb.step_bytes,
+                size(used + room),
+            );
+            let harm = Harm::NearingLimit { time_left: climb.time_left, used_share, is_rising: true };
+            return Some(Reading {
+                score: STAIRCASE_CONFIDENCE,
+                matters: true,
+                harm,
+                culprit: self.grower(signals),
+                evidence,
+            });
+        }
 
         // The shortest window that is sure gives the most recent rate.
         let scored = features.growths().filter_map(|growth| Some((model.score(&growth.row)?, growth)));
@@ -54,11 +83,15 @@ impl MemoryLeak {
             matters: used.saturating_sub(from_bytes) as f64 >= NOTABLE_SHARE * room as f64,
             harm: Harm::NearingLimit {
                 time_left,
-                used_share: used as f64 / (used + room) as f64,
+                used_share,
                 is_rising: self.samples_since_peak < RISING_SAMPLES,
             },
-            culprit: self.suspects.prime(signals.activities).map(|(process, _)| culprit(process)),
+            culprit: self.grower(signals),
             evidence,
         })
+    }
+
+    fn grower(&self, signals: &Signals) -> Option<Culprit> {
+        self.suspects.prime(signals.activities).map(|(process, _)| culprit(process))
     }
 }

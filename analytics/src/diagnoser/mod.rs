@@ -6,6 +6,7 @@
 mod cpu_contention;
 mod hang;
 mod memory_leak;
+mod staircase;
 mod step_rate;
 mod suspects;
 #[cfg(test)]

@@ -171,3 +171,13 @@ fn the_end_follows_from_the_recent_pace() {
     timeline.pass(1, |node, _| work(node));
     assert_eq!(timeline.latest[0].time_to_end, Some(100 * SECOND));
 }
+
+#[test]
+fn a_few_large_steps_are_a_leak_near_the_limit_but_not_during_set_up() {
+    let step = |index: u64| if index % 20 == 19 { 500 << 20 } else { 0 };
+    let mut epochs = Timeline::new(SECOND);
+    assert_eq!(epochs.pass(70, |node, index| grow(node, step(index))), ["+memory_leak b"]);
+    let Harm::NearingLimit { time_left, .. } = epochs.latest[0].symptoms[0].harm else { panic!() };
+    assert_eq!(time_left, 6 * SECOND);
+    assert!(Timeline::new(SECOND).pass(70, |node, index| node.add(1, C::AnonBytes, step(index))).is_empty());
+}

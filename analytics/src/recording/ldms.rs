@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_protocol::counters::{NodeCounter as N, NodeCounters};
-use relume_protocol::id::{NodeName, is_name_char};
+use relume_protocol::id::NodeName;
 use relume_protocol::sample::Sample;
 use relume_protocol::units::INTERVALS;
 
@@ -139,7 +139,7 @@ fn read_file(path: &Path) -> Result<Readings, RecordingError> {
             None => known.insert(Layout::of(row)?),
         };
         let time = row.time(layout.time)?.ok_or_else(|| row.fault("it has no time"))?;
-        let name = row.text(layout.producer).unwrap_or("node").replace(|c| !is_name_char(c), "-");
+        let name = row.text(layout.producer).unwrap_or("node");
         let node = name.parse::<NodeName>().map_err(|error| row.fault(error.to_string()))?;
         let mut counters = NodeCounters::default();
         for (counter, columns, unit) in &layout.counters {

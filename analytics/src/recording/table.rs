@@ -1,7 +1,7 @@
 //! CSV files as people save them: any usual separator and letter case, empty rows, and lines above the header.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -11,7 +11,8 @@ use super::RecordingError;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const LINES_BEFORE_HEADER: u64 = 50;
-const MAX_HEADER_BYTES: u64 = 4 << 20;
+/// The header must end within this many bytes.
+const TOP_BYTES: u64 = 1 << 20;
 
 /// One row. A column's name is compared without case, spaces, `_` and `#`.
 pub struct Row<'a> {
@@ -42,11 +43,17 @@ pub fn read(
 ) -> Result<(), RecordingError> {
     let file = File::open(path).map_err(RecordingError::at(path))?;
     let is_gzip = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
-    let source: Box<dyn Read> =
+    let mut source: Box<dyn Read> =
         if is_gzip { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let mut source = BufReader::new(source);
-    let (header_line, separator, header) =
-        find_header(&mut source, telling).map_err(RecordingError::at(path))?;
+    let mut top = Vec::new();
+    source.by_ref().take(TOP_BYTES).read_to_end(&mut top).map_err(RecordingError::at(path))?;
+    let (header_line, header_end, separator, header) = find_header(&top, telling).ok_or_else(|| {
+        let names = telling.join(" or ");
+        RecordingError::at(path)(format!(
+            "no line near its top is a header with a column {names}; is it UTF-8 CSV?"
+        ))
+    })?;
+    let source = top[header_end..].chain(source);
     let width = header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
 
     let mut reader =
@@ -54,7 +61,8 @@ pub fn read(
     let mut cells = csv::StringRecord::new();
     let mut cut_short = None;
     while reader.read_record(&mut cells).map_err(RecordingError::at(path))? {
-        let line = header_line + cells.position().map_or(0, csv::Position::line);
+        // The library counts line feeds, of which a file from an old Mac has none.
+        let line = header_line + cells.position().map_or(0, |at| at.line().max(at.record() + 1));
         let row = Row { path, line, header: &header, cells: &cells, has_decimal_comma: separator != b',' };
         let is_header_again = || cells.iter().zip(&header).all(|(cell, name)| plain(cell) == *name);
         if cells.iter().all(|cell| cell.trim().is_empty()) || is_header_again() {
@@ -75,22 +83,19 @@ pub fn read(
     Ok(())
 }
 
-/// The header's line number, its separator, and its names.
-fn find_header(source: &mut impl BufRead, telling: &[&str]) -> Result<(u64, u8, Vec<String>), String> {
-    for number in 1..=LINES_BEFORE_HEADER {
-        let mut line = String::new();
-        source
-            .take(MAX_HEADER_BYTES)
-            .read_line(&mut line)
-            .map_err(|error| format!("{error}; save it as UTF-8 CSV"))?;
-        for separator in SEPARATORS {
-            let names: Vec<String> = line.split(char::from(separator)).map(plain).collect();
-            if names.len() > 1 && telling.iter().any(|name| names.contains(&plain(name))) {
-                return Ok((number, separator, names));
-            }
-        }
-    }
-    Err(format!("no line near its top is a header with a column named {}", telling.join(" or ")))
+/// The header's line number, the offset of the line after it, its separator, and its names.
+fn find_header(top: &[u8], telling: &[&str]) -> Option<(u64, usize, u8, Vec<String>)> {
+    let ending = if top.contains(&b'\n') { b'\n' } else { b'\r' };
+    let mut offset = 0;
+    (1..=LINES_BEFORE_HEADER).zip(top.split_inclusive(|&byte| byte == ending)).find_map(|(number, line)| {
+        offset += line.len();
+        SEPARATORS.into_iter().find_map(|separator| {
+            let names: Vec<String> =
+                String::from_utf8_lossy(line).split(char::from(separator)).map(plain).collect();
+            let is_header = names.len() > 1 && telling.iter().any(|name| names.contains(&plain(name)));
+            is_header.then_some((number, offset, separator, names))
+        })
+    })
 }
 
 impl Row<'_> {
@@ -111,7 +116,7 @@ impl Row<'_> {
         (!is_missing).then_some(text)
     }
 
-    /// A number that is not negative. One with an exponent is refused: a spreadsheet has rounded it.
+    /// A number that is not negative.
     pub fn number(&self, column: Option<usize>) -> Result<Option<f64>, RecordingError> {
         let Some(text) = self.text(column) else { return Ok(None) };
         self.parse_number(text)
@@ -148,15 +153,18 @@ impl Row<'_> {
 
     fn parse_number(&self, text: &str) -> Option<f64> {
         let text = if self.has_decimal_comma { text.replacen(',', ".", 1) } else { text.to_owned() };
-        text.parse()
-            .ok()
-            .filter(|_| text.bytes().all(|byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'+')))
+        // An exponent that reaches past the digits means that a spreadsheet has rounded the number.
+        let is_rounded = text.split_once(['e', 'E']).is_some_and(|(digits, exponent)| {
+            let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
+            exponent.parse().is_ok_and(|exponent: usize| exponent > decimals + 1)
+        });
+        text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0 && !is_rounded)
     }
 
     fn misread(&self, text: &str, column: Option<usize>, wanted: &str) -> RecordingError {
-        let name = column.map_or("", |column| &self.header[column]);
+        let number = column.map_or(0, |column| column + 1);
         self.fault(format!(
-            "cannot read {:?} in column {name}; write {wanted}",
+            "cannot read {:?} in column {number}; write {wanted}",
             text.chars().take(40).collect::<String>()
         ))
     }

@@ -38,6 +38,7 @@ fn a_file_as_people_save_it_reads_the_same() {
         MEMINFO.replace(',', ";").replace('.', ","),
         MEMINFO.replace(',', "\t").replace('\n', "\r\n\r\n"),
         MEMINFO.replace("#Time", "\u{feff}Memory of n1\n\n\"TIME\"").replace("AnonPages", " anon pages "),
+        MEMINFO.replace('\n', "\r").replace("1700000001.002", "1.700000001002E+09"),
         MEMINFO.replace("1200", "\"1,200\"").replace("2200", "2200.0"),
         MEMINFO
             .replace("1700000000.002", "2023-11-14 22:13:20.002")
@@ -51,7 +52,7 @@ fn a_file_as_people_save_it_reads_the_same() {
 #[test]
 fn what_is_ambiguous_or_damaged_is_named_with_its_line() {
     let cases = [
-        (MEMINFO.replace("2200", "2.2E+03"), "line 3: cannot read \"2.2E+03\" in column anonpages"),
+        (MEMINFO.replace("2200", "2.2E+03"), "line 3: cannot read \"2.2E+03\" in column 4"),
         (MEMINFO.replace("1700000001.002", "01/02/2024 10:00"), "line 3: cannot read \"01/02/2024 10:00\""),
         (MEMINFO.replace("5000,1200,0", "5000"), "line 2: it has 3 fields"),
         (MEMINFO.replace("5000", "5,000"), "line 2: it has 6 fields"),

@@ -81,7 +81,7 @@ struct Open {
     unsent: Option<Expiry>,
 }
 
-/// What has been done about a finding.
+/// How one kind of action has fared for one finding.
 #[derive(Default)]
 struct Handled {
     withheld: Vec<Reason>,
@@ -96,7 +96,7 @@ pub struct Controller {
     decisions: u64,
     is_caught_up: bool,
     open: HashMap<JobId, Open>,
-    handled: HashMap<FindingId, Handled>,
+    handled: HashMap<(FindingId, ActionKind), Handled>,
     checkpoint_again_at: HashMap<JobId, Duration>,
     effects: Vec<Effect>,
 }
@@ -159,7 +159,7 @@ impl Controller {
 
     fn recorded(&mut self, now: Now, entry: Entry, is_stored: bool) {
         if let What::FindingClosed(finding) = &entry.event.what {
-            self.handled.remove(&finding.id);
+            self.handled.retain(|(id, _), _| *id != finding.id);
         }
         let Some(job_id) = entry.event.about.as_ref().map(|about| about.job_id.clone()) else { return };
         let open = self.open.get_mut(&job_id);
@@ -225,10 +225,12 @@ impl Controller {
             && job.node.as_ref() == Some(&evidence.node)
             && matches!(sample.phase, Phase::Starting | Phase::Running | Phase::Saving);
         let is_busy = !job.actions.is_empty() || self.open.contains_key(&sample.id);
-        let Some(proposal) = policy::propose(symptom, &evidence.job, evidence.interval) else { return };
-        let is_cooling = proposal.action == ActionKind::Checkpoint
+        let Some(proposal) = policy::propose(symptom, &evidence.job, job.allows, evidence.interval) else {
+            return;
+        };
+        let is_cooling = proposal.reason == Reason::CpuContention
             && self.checkpoint_again_at.get(&sample.id).is_some_and(|&at| now.monotonic < at);
-        let handled = self.handled.entry(symptom.finding.clone()).or_default();
+        let handled = self.handled.entry((symptom.finding.clone(), proposal.action)).or_default();
         if !is_current || is_busy || is_cooling || now.monotonic < handled.retry_at {
             return;
         }
@@ -244,7 +246,7 @@ impl Controller {
         match &objection {
             Some((reason, _)) if handled.withheld.contains(reason) => return,
             Some((reason, _)) => handled.withheld.push(*reason),
-            None if proposal.action == ActionKind::Checkpoint => {
+            None if proposal.reason == Reason::CpuContention => {
                 handled.retry_at = Duration::MAX;
                 self.checkpoint_again_at.insert(sample.id.clone(), now.monotonic + CHECKPOINT_COOLDOWN);
             }

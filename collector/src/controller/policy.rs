@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
-use relume_protocol::event::{ActionKind, Reason};
+use relume_protocol::event::{ActionKind, Allows, Reason};
 use relume_protocol::units::{seconds, span};
 
 /// A symptom with less confidence is reported, and no more.
@@ -24,7 +24,7 @@ pub struct Proposal {
     pub save_within: Option<Duration>,
 }
 
-pub fn propose(symptom: &Symptom, job: &Assessment, interval: Duration) -> Option<Proposal> {
+pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Duration) -> Option<Proposal> {
     if symptom.confidence < CONFIDENT {
         return None;
     }
@@ -40,14 +40,19 @@ pub fn propose(symptom: &Symptom, job: &Assessment, interval: Duration) -> Optio
         }),
         Harm::NearingLimit { time_left, used_share, is_rising } => {
             let saves = if used_share < HALF_FULL { 1 } else { 2 };
-            let lead = saves * save + 5 * interval + Duration::from_secs(1);
+            let margin = 5 * interval + Duration::from_secs(1);
+            let lead = saves * save + margin;
+            // A save by itself harms nobody, and replaces the guess at its time with a measurement.
+            let can_measure =
+                allows.checkpoint && job.job.save_time.is_none() && time_left > margin && used_share < BRINK;
             (is_rising && (time_left <= lead || used_share >= BRINK)).then(|| Proposal {
-                action: ActionKind::Restart,
+                action: if can_measure { ActionKind::Checkpoint } else { ActionKind::Restart },
                 reason: Reason::MemoryLeak,
                 detail: format!(
-                    "its memory is at {:.0}% of its limit with {} to go, and a save takes about {}",
+                    "its memory is at {:.0}% of its limit with {} to go, and a save {} {}",
                     100.0 * used_share,
                     span(time_left),
+                    if job.job.save_time.is_some() { "takes" } else { "may take" },
                     span(save),
                 ),
                 save_within: Some(deadline.max(time_left)),

@@ -208,3 +208,28 @@ fn replaying_the_journal_rebuilds_state_and_starts_nothing() {
     assert!(site.orders.is_empty());
     assert_eq!(site.endure(Harm::Stalled, 10), "failed");
 }
+
+#[test]
+fn a_restart_that_a_killed_runner_left_open_does_not_block_the_next_run() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    let node: NodeName = "n1".parse().unwrap();
+    site.runner_says(1, What::AttemptEnded { exit_code: Some(1), signal: None, step: None });
+    let restart = r#"{"id": "a", "action": "restart", "node": "n1", "actor": "runner", "reason": "crash", "detail": ""}"#;
+    site.runner_says(1, What::ActionStarted(serde_json::from_str(restart).unwrap()));
+    site.origins[1] = Origin::new(site.job.job.id.as_str(), 2);
+    site.runner_says(2, What::AttemptStarted { node, pid: 8, checkpoint: None, allows: ALL });
+    site.job.job.attempt = 2;
+    assert_eq!(site.endure(Harm::Stalled, 1), "restart:hang");
+}
+
+#[test]
+fn a_save_is_measured_before_a_restart_rests_on_its_time() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    site.job.job.save_time = None;
+    assert_eq!(site.endure(leak(8, 0.7), 2), "checkpoint:memory_leak");
+    let What::ActionStarted(action) = site.orders[0].entry.event.what.clone() else { panic!() };
+    site.runner_says(1, What::finished(action, Outcome::Succeeded, ""));
+    site.job.job.save_time = Some(SECOND / 10);
+    assert_eq!(site.endure(leak(7, 0.7), 2), "");
+    assert_eq!(site.endure(leak(6, 0.8), 2), "restart:memory_leak");
+}

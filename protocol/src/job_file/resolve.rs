@@ -55,6 +55,9 @@ pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Re
         (Some(_), None) if checkpoint.is_none() => return Err(needs_checkpoint("resume", file)),
         (None, Some(_)) if checkpoint.is_none() => return Err(needs_checkpoint("resume_args", file)),
         (Some(resume), None) => check_command("resume", &resume, file).map(|()| resume)?,
+        (None, Some(args)) if has_only_other_placeholders(&args) => {
+            return Err(file.fault("resume_args", format!("the one placeholder is {PLACEHOLDER}")));
+        }
         (None, args) => {
             let resume = [written.command.clone(), args.unwrap_or_else(|| owned(usual.resume_args))].concat();
             check_command("resume_args", &resume, file).map(|()| resume)?
@@ -84,6 +87,15 @@ pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Re
         progress: progress(written.progress, &usual, file)?,
         slurm_requeue: written.slurm.requeue,
     })
+}
+
+/// Such as `{ckpt}`, which would reach the job as it stands.
+fn has_only_other_placeholders(args: &[String]) -> bool {
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphabetic() || c == '_');
+    let is_placeholder =
+        |word: &str| word.strip_prefix('{').and_then(|word| word.strip_suffix('}')).is_some_and(is_name);
+    args.iter().flat_map(|word| word.split('=')).any(is_placeholder)
+        && !args.iter().any(|word| word.contains(PLACEHOLDER))
 }
 
 fn needs_checkpoint(key: &str, file: &SettingsFile) -> SettingsError {
@@ -117,6 +129,7 @@ fn checkpoint(written: WrittenCheckpoint, file: &SettingsFile) -> Result<Checkpo
     };
     for path in &paths {
         file.value("checkpoint.path", Some(path), |path| match glob::Pattern::new(path) {
+            Ok(_) if path.starts_with(['~', '$']) => Err(format!("no shell expands {path:?}; write it out")),
             Ok(_) if path.is_empty() => Err("the path is empty".to_owned()),
             parsed => parsed.map_err(|error| format!("{path:?} is not a glob: {}", error.msg)),
         })?;

@@ -48,6 +48,9 @@ fn every_fault_names_line_key_and_remedy() {
         ("[checkpoint]\nrequest = { signal = 'KILL' }", 3, "checkpoint.request.signal", "handle KILL"),
         ("[checkpoint]\nrequest = { signal = 'USR1', file = 'S' }", 3, "checkpoint.request", "exactly one"),
         ("[progress]\npattern = 'step \\d+'", 3, "progress.pattern", "group"),
+        ("[checkpoint]\npath = '~/ck/*'", 3, "checkpoint.path", "write it out"),
+        ("resume_args = ['--from={ckpt}']\n[checkpoint]", 2, "resume_args", "{checkpoint}"),
+        ("[checkpoint]\nmax_restarts = 1", 3, "checkpoint.max_restarts", "above the first [table]"),
         ("[progress]\npattern = '(('", 3, "progress.pattern", "unclosed"),
         ("[progress]\nstall_after = 30", 3, "progress.stall_after", "\"10m\""),
     ];

@@ -20,7 +20,7 @@ use relume_analytics::model::Model;
 use relume_bus::Bus;
 use relume_collector::{Collector, History, Http, Settings};
 use relume_protocol::config::{Mode, parse_address};
-use relume_protocol::event::{ActionKind, Event, Outcome, What, json_line};
+use relume_protocol::event::{ActionKind, Event, FindingKind, Outcome, What, json_line};
 use relume_protocol::id::JobId;
 use relume_protocol::job_file::Job;
 use relume_protocol::text::Plain;
@@ -207,6 +207,8 @@ fn is_routine(what: &What) -> bool {
         What::ActionFinished { action, outcome } => {
             *outcome == Outcome::Succeeded && action.action == ActionKind::Restart
         }
+        // Most close because their attempt has been ended.
+        What::FindingClosed(finding) => finding.kind != FindingKind::CpuContention,
         What::AttemptEnded { exit_code, .. } => *exit_code == Some(0),
         _ => false,
     }

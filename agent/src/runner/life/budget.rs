@@ -22,9 +22,9 @@ impl Budget {
         self.furthest = self.furthest.max(resume.and_then(|resume| resume.step));
     }
 
-    /// Takes note of an attempt that ended at `step` and left `resume`. Only work that the next attempt keeps is
-    /// progress, and none is if the job failed just where it did before.
-    pub fn account(&mut self, has_checkpoints: bool, step: Option<u64>, resume: Option<&Resume>) {
+    /// Takes note of an attempt that ended at `step` and left `resume`, and says whether it made progress.
+    /// Only work that the next attempt keeps is progress, and none is if the job failed just where it did before.
+    pub fn account(&mut self, has_checkpoints: bool, step: Option<u64>, resume: Option<&Resume>) -> bool {
         let failed_as_before =
             std::mem::replace(&mut self.last_step, step).is_some_and(|last| Some(last) == step);
         let reached = if has_checkpoints { resume.and_then(|resume| resume.step) } else { step };
@@ -33,9 +33,11 @@ impl Budget {
             None => resume.is_some_and(|resume| resume.is_new),
         };
         self.furthest = self.furthest.max(reached);
-        if got_further && !failed_as_before {
+        let is_progress = got_further && !failed_as_before;
+        if is_progress {
             self.spent = 0;
         }
+        is_progress
     }
 
     /// The wait before the next restart, or `None` if `limit` restarts in a row have made no progress.

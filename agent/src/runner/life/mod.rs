@@ -12,6 +12,7 @@
 //! - Once cancelled, a job is not started again.
 
 mod budget;
+mod ending;
 mod exit;
 mod orders;
 mod restart;
@@ -81,6 +82,7 @@ pub struct Observation {
     pub quiet: Duration,
     pub quiet_limit: Option<Duration>,
     pub is_saving: bool,
+    pub step: Option<u64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -98,6 +100,8 @@ pub enum Effect {
     Request,
     /// To the command's process group, as a terminal would send it.
     SignalGroup(i32),
+    /// To the job's processes outside that group.
+    SignalRest(i32),
     SignalAll(i32),
     /// Answer with [`Input::Emptied`] if no process is left.
     Sweep,
@@ -143,6 +147,12 @@ struct Attempt {
     has_checkpointed: bool,
     /// It was asked for a save after which it stops.
     asked_to_stop: Option<Duration>,
+    /// That save has missed its deadline, so the request may have gone unheard.
+    is_stop_overdue: bool,
+    /// Its process group has had a signal to end.
+    was_told: bool,
+    /// Its processes outlive KILL, and that has been said.
+    is_stuck: bool,
     stall_retry_at: Duration,
     /// When its successor may start.
     restart_at: Duration,
@@ -156,6 +166,8 @@ pub struct Settings {
     pub stall_grace: Duration,
     /// Attempts that earlier runs made.
     pub attempts: u32,
+    /// The last run was killed, or its node crashed.
+    pub was_killed: bool,
     pub random: u64,
 }
 
@@ -171,6 +183,10 @@ pub struct Life {
     cancelled_by: Option<i32>,
     /// Attempts in a row that failed as soon as they resumed.
     instant_failures: u32,
+    /// Planned restarts in a row after which the job was no further.
+    futile_restarts: u32,
+    /// The step at which the job was last restarted as hung.
+    hung_at: Option<u64>,
     actions: u64,
     budget: Budget,
     saves: Saves,
@@ -179,6 +195,7 @@ pub struct Life {
 
 impl Life {
     pub fn start(settings: Settings) -> (Self, Vec<Effect>) {
+        let ending = if settings.was_killed { Ending::Abrupt } else { Ending::Unobserved };
         let life = Self {
             attempt_number: settings.attempts,
             settings,
@@ -189,12 +206,14 @@ impl Life {
             restart: None,
             cancelled_by: None,
             instant_failures: 0,
+            futile_restarts: 0,
+            hung_at: None,
             actions: 0,
             budget: Budget::default(),
             saves: Saves::default(),
             effects: Vec::new(),
         };
-        (life, vec![Effect::Choose { ending: Ending::Unobserved, doubt_last: false }])
+        (life, vec![Effect::Choose { ending, doubt_last: false }])
     }
 
     pub fn step(&mut self, now: Duration, input: Input) -> Vec<Effect> {
@@ -239,7 +258,9 @@ impl Life {
     pub fn wake_at(&self, now: Duration) -> Option<Duration> {
         match self.stage {
             Stage::Waiting { until } => Some(until),
-            Stage::Ending { .. } if self.attempt.exit.is_some() => Some(now + SWEEP_EVERY),
+            Stage::Ending { kill_at, .. } if self.attempt.exit.is_some() && now < kill_at + LINGER => {
+                Some(now + if now < kill_at { 5 * SWEEP_EVERY } else { SWEEP_EVERY })
+            }
             Stage::Running => {
                 self.save.as_ref().map_or_else(|| self.next_periodic_save(), |save| Some(save.deadline))
             }
@@ -257,21 +278,7 @@ impl Life {
             Stage::Waiting { until } if now >= until => self.spawn(),
             Stage::Running => self.tend(now, observation),
             Stage::Ending { term_at, kill_at } => {
-                // A save that the job began when it was told to end may finish.
-                let kill_at = if observation.is_saving && self.attempt.exit.is_none() {
-                    kill_at.max(now + SHORT_GRACE)
-                } else {
-                    kill_at
-                };
-                self.stage = Stage::Ending { term_at: term_at.filter(|&at| now < at), kill_at };
-                if now >= kill_at {
-                    self.effects.push(Effect::SignalAll(libc::SIGKILL));
-                } else if term_at.is_some_and(|at| now >= at) {
-                    self.effects.extend([libc::SIGTERM, libc::SIGCONT].map(Effect::SignalAll));
-                }
-                if self.attempt.exit.is_some() {
-                    self.effects.push(Effect::Sweep);
-                }
+                self.keep_ending(now, term_at, kill_at, observation.is_saving)
             }
             Stage::Waiting { .. } | Stage::Starting | Stage::Done => {}
         }
@@ -295,47 +302,6 @@ impl Life {
         if let Some(action) = self.restart.take() {
             let detail = format!("attempt {} runs from {from}", self.attempt_number);
             self.record(What::finished(action, Outcome::Succeeded, detail));
-        }
-    }
-
-    /// Ends the attempt. A stopped process acts on TERM only once it is continued.
-    fn stop(&mut self, now: Duration, grace: Duration) {
-        self.stage = Stage::Ending { term_at: None, kill_at: now + grace };
-        self.effects.extend([Effect::SignalGroup(libc::SIGTERM), Effect::SignalAll(libc::SIGCONT)]);
-    }
-
-    fn exited(&mut self, now: Duration, exit: Exit) {
-        self.attempt.exit = Some(exit);
-        if self.stage == Stage::Running && exit.is_deliberate() && self.attempt.asked_to_stop.is_none() {
-            self.cancelled_by = Some(libc::SIGTERM);
-        }
-        let is_orderly =
-            exit == Exit::SUCCESS || self.cancelled_by.is_some() || self.attempt.asked_to_stop.is_some();
-        self.stage = match self.stage {
-            // Those outside the command's process group have not been told yet.
-            Stage::Ending { kill_at, .. } => Stage::Ending { term_at: Some(now + LINGER), kill_at },
-            _ if is_orderly => {
-                Stage::Ending { term_at: Some(now + LINGER), kill_at: now + LINGER + SHORT_GRACE }
-            }
-            _ => Stage::Ending { term_at: None, kill_at: now },
-        };
-        self.tick(now, Observation::default());
-    }
-
-    fn signalled(&mut self, now: Duration, signal: i32, reached_job: bool) {
-        self.cancelled_by = Some(signal);
-        match self.stage {
-            Stage::Running | Stage::Ending { .. } => {
-                if self.stage == Stage::Running {
-                    self.stage =
-                        Stage::Ending { term_at: None, kill_at: now + self.settings.job.stop_timeout };
-                }
-                if !reached_job {
-                    self.effects.push(Effect::SignalGroup(signal));
-                }
-                self.effects.push(Effect::SignalAll(libc::SIGCONT));
-            }
-            _ => self.conclude(),
         }
     }
 

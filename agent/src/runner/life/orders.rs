@@ -11,6 +11,9 @@ use super::{Effect, Life, Observation, SHORT_GRACE, Save, Stage};
 /// After a stall whose restart could not be recorded.
 const STALL_RETRY: Duration = Duration::from_secs(60);
 
+/// A job that nears its limit before it gets anywhere is not helped by restarts.
+const FUTILE_RESTARTS: u32 = 2;
+
 impl Life {
     /// A restart that the runner decides on itself.
     pub(super) fn own_restart(&mut self, reason: Reason, detail: String) -> Action {
@@ -33,13 +36,17 @@ impl Life {
     }
 
     pub(super) fn tend(&mut self, now: Duration, seen: Observation) {
+        self.attempt.step = seen.step;
         if let Some(save) = &mut self.save
             && now >= save.deadline
         {
             if seen.is_saving {
                 save.deadline = now + SHORT_GRACE;
             } else {
+                // The job has the request, and may still save and stop.
+                let asked_to_stop = self.attempt.asked_to_stop.map(|_| now);
                 self.request_failed(None, "no new checkpoint was whole in time".into());
+                (self.attempt.asked_to_stop, self.attempt.is_stop_overdue) = (asked_to_stop, true);
             }
         }
         let stop_timeout = self.settings.job.stop_timeout;
@@ -49,6 +56,8 @@ impl Life {
 
         if should_have_stopped && self.restart.is_some() {
             self.stop(now, stop_timeout);
+        } else if should_have_stopped && self.attempt.is_stop_overdue && !seen.is_saving {
+            (self.attempt.asked_to_stop, self.attempt.is_stop_overdue) = (None, false);
         } else if is_stalled && self.may_restart() && now >= self.attempt.stall_retry_at {
             self.attempt.stall_retry_at = now + STALL_RETRY;
             let action = self.own_restart(Reason::Stall, format!("no progress for {}", span(seen.quiet)));
@@ -75,6 +84,7 @@ impl Life {
         match action.save_within() {
             Some(within) => self.await_save(now, within, Some(action)),
             None => {
+                self.hung_at = self.attempt.step;
                 self.abandon_save("the job is being restarted");
                 self.restart = Some(action);
                 self.stop(now, SHORT_GRACE);
@@ -88,6 +98,8 @@ impl Life {
         let saves_first = action.save_within().is_some();
         let is_busy =
             self.restart.is_some() || (saves_first && self.save.as_ref().is_some_and(|s| s.action.is_some()));
+        let is_declared = self.settings.job.progress.stall_after.is_some();
+        let pauses_here = !is_declared && self.hung_at.is_some() && self.hung_at == self.attempt.step;
         Some(match action.action {
             _ if !recorded => (Reason::NotRecorded, "the job's journal cannot be written"),
             _ if !allows.actions => (Reason::ObserveMode, "the job runs under --observe"),
@@ -101,6 +113,13 @@ impl Life {
             ActionKind::Restart if saves_first && !allows.resume => {
                 (Reason::NoCheckpoint, "the job has no checkpoints")
             }
+            ActionKind::Restart if saves_first && self.futile_restarts >= FUTILE_RESTARTS => {
+                (Reason::BudgetSpent, "the last saves and restarts got the job no further")
+            }
+            ActionKind::Restart if action.reason == Reason::Hang && pauses_here => (
+                Reason::PausesHere,
+                "it paused at this very step before, so this may be its way; set progress.stall_after if it is not",
+            ),
             ActionKind::Restart if !saves_first && !allows.restart => {
                 (Reason::NotRestartable, "the job's settings allow no restart")
             }
@@ -113,14 +132,14 @@ impl Life {
         let request = self.settings.job.request().map(|request| request.stops);
         if let (Some(stops), None) = (request, &self.save) {
             self.saves.requested(now);
-            self.attempt.asked_to_stop = stops.then_some(now);
+            (self.attempt.asked_to_stop, self.attempt.is_stop_overdue) = (stops.then_some(now), false);
             self.effects.push(Effect::Request);
         }
         self.save = Some(Save { deadline: now + within, was_requested: request.is_some(), action });
     }
 
     pub(super) fn checkpointed(&mut self, now: Duration) {
-        self.attempt.has_checkpointed = true;
+        (self.attempt.has_checkpointed, self.attempt.is_stop_overdue) = (true, false);
         let save = self.save.take();
         self.saves.completed(now, save.as_ref().is_some_and(|save| save.was_requested));
         match save.and_then(|save| save.action) {
@@ -146,9 +165,7 @@ impl Life {
     /// A save that fails leaves the job running as it is.
     pub(super) fn request_failed(&mut self, withheld: Option<Reason>, cause: String) {
         let Some(save) = self.save.take() else { return };
-        if withheld.is_some() {
-            self.attempt.asked_to_stop = None;
-        }
+        self.attempt.asked_to_stop = None;
         match (save.action, withheld) {
             (Some(action), Some(reason)) => self.record(What::withheld(action, reason, cause)),
             (Some(action), None) => self.record(What::finished(action, Outcome::Failed, cause)),

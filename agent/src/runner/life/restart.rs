@@ -34,12 +34,11 @@ impl Life {
     }
 
     fn ending(&self) -> Ending {
-        let stopped_itself =
-            self.attempt.asked_to_stop.is_some() && matches!(self.attempt.exit, Some(Exit::Code(..128)));
-        if self.attempt.exit == Some(Exit::SUCCESS) || stopped_itself {
-            Ending::Clean
-        } else {
-            Ending::Abrupt
+        let was_asked = self.attempt.was_told || self.attempt.asked_to_stop.is_some();
+        match self.attempt.exit {
+            Some(Exit::Code(..128)) if was_asked => Ending::Stopped,
+            Some(Exit::SUCCESS) => Ending::Clean,
+            _ => Ending::Abrupt,
         }
     }
 
@@ -78,7 +77,9 @@ impl Life {
         };
         let found_only_torn = choice.saw_torn && self.attempt_number == 0;
         if choice.resume.is_none() && (choice.ever_whole || found_only_torn) {
-            return self.fail("no whole checkpoint is left; restore one, or start over with --fresh".into());
+            return self.fail(
+                "no whole checkpoint is left; name one to try with --from, or start over with --fresh".into(),
+            );
         }
         self.resume = choice.resume;
         if self.resume.is_none() && self.attempt_number > 0 {
@@ -96,13 +97,16 @@ impl Life {
         self.abandon_save("the attempt ended before a new checkpoint was whole");
         let job = &self.settings.job;
         let (limit, stopped_to_save) = (job.max_restarts.unwrap_or(0), self.attempt.asked_to_stop.is_some());
-        self.budget.account(job.checkpoint.is_some(), self.attempt.step, self.resume.as_ref());
+        let got_further =
+            self.budget.account(job.checkpoint.is_some(), self.attempt.step, self.resume.as_ref());
         let is_planned = match &self.restart {
             Some(action) => action.save_within().is_some(),
             None => stopped_to_save && self.resume.as_ref().is_some_and(|resume| resume.is_new),
         };
+        self.futile_restarts = if is_planned && !got_further { self.futile_restarts + 1 } else { 0 };
         let Some(backoff) = (if is_planned { Some(Duration::ZERO) } else { self.budget.spend(limit) }) else {
-            let detail = format!("it {exit}, and {limit} restarts in a row have made no progress");
+            let failure = if self.restart.is_some() { "hung".to_owned() } else { exit.to_string() };
+            let detail = format!("it {failure}, and {limit} restarts in a row have made no progress");
             if self.restart.is_none() {
                 let action = self.own_restart(Reason::BudgetSpent, detail.clone());
                 self.record(What::ActionWithheld(action));

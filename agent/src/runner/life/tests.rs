@@ -20,7 +20,15 @@ impl Run {
         let job = Job::load(Some(file.path()), |_| ()).unwrap();
         let node = "n1".parse().unwrap();
         let stall_grace = Duration::from_secs(5);
-        let (life, _) = Life::start(Settings { job, node, observe, stall_grace, attempts: 0, random: 0 });
+        let (life, _) = Life::start(Settings {
+            job,
+            node,
+            observe,
+            stall_grace,
+            attempts: 0,
+            was_killed: false,
+            random: 0,
+        });
         let mut run = Self { life, now: Duration::ZERO, journal_works: true, log: Vec::new() };
         run.choose(None);
         run.log.clear();
@@ -85,6 +93,7 @@ impl Run {
             Effect::Spawn { resume } => Some(format!("spawn:{}", resume.unwrap_or_default().display())),
             Effect::Request => Some("request".into()),
             Effect::SignalGroup(signal) => Some(format!("signal:{signal}")),
+            Effect::SignalAll(SIGTERM) => Some("term-all".into()),
             Effect::SignalAll(SIGKILL) => Some("kill".into()),
             Effect::Warn(_) => Some("warn".into()),
             Effect::Exit(status) => Some(format!("exit:{status}")),
@@ -95,7 +104,8 @@ impl Run {
 }
 
 const KILLED: Exit = Exit::Signal(SIGKILL);
-const CALM: Observation = Observation { quiet: Duration::ZERO, quiet_limit: None, is_saving: false };
+const CALM: Observation =
+    Observation { quiet: Duration::ZERO, quiet_limit: None, is_saving: false, step: None };
 
 #[test]
 fn a_crash_is_recorded_and_then_resumed_at_once_however_often_there_is_progress() {
@@ -214,7 +224,7 @@ fn what_cannot_be_recorded_is_withheld_and_the_job_runs_on() {
     run.journal_works = false;
     run.order(ActionKind::Restart, Some(1000), 1);
     let limit = Duration::from_secs(10);
-    run.wait(20, Observation { quiet: 2 * limit, quiet_limit: Some(limit), is_saving: false });
+    run.wait(20, Observation { quiet: 2 * limit, quiet_limit: Some(limit), ..CALM });
     assert_eq!(run.story(), "withheld:not_recorded begin:stall withheld:not_recorded");
     assert_eq!(run.life.stage, Stage::Running);
 }
@@ -251,4 +261,69 @@ fn lost_checkpoints_never_mean_a_silent_start_from_the_beginning() {
     assert_eq!(run.story(), "kill warn");
     run.feed(Input::Chosen(Ok(Choice { resume: None, saw_torn: false, ever_whole: true })));
     assert_eq!(run.story(), "job:failed exit:137");
+}
+
+#[test]
+fn a_request_to_stop_that_fails_or_goes_unheard_does_not_outlive_the_job() {
+    let settings = "[checkpoint]\ninterval = '1h'\nrequest = { command = ['save'], stops = true }";
+    let mut failed = Run::new(settings, false);
+    failed.wait(3600, CALM);
+    failed.feed(Input::RequestFailed { withheld: None, cause: String::new() });
+    let mut unheard = Run::new(settings, false);
+    [3600, 1800, 30].into_iter().for_each(|seconds| unheard.wait(seconds, CALM));
+    for mut run in [failed, unheard] {
+        run.end(Exit::SUCCESS, None);
+        assert_eq!(run.story(), "request warn job:succeeded exit:0");
+    }
+}
+
+#[test]
+fn a_program_behind_a_wrapper_gets_one_term_and_time_for_its_save() {
+    let mut run = Run::new(SAVES, false);
+    run.feed(Input::Signalled { signal: SIGTERM, reached_job: false });
+    run.feed(Input::Exited(Exit::Signal(SIGTERM)));
+    (0..300).for_each(|_| run.wait(1, Observation { is_saving: true, ..CALM }));
+    assert_eq!(run.story(), "signal:15");
+}
+
+#[test]
+fn a_process_that_cannot_be_killed_blocks_the_restart_but_not_a_cancel() {
+    let mut run = Run::new(SAVES, false);
+    run.feed(Input::Exited(KILLED));
+    run.wait(600, CALM);
+    assert_eq!((run.story().as_str(), run.life.wake_at(run.now)), ("kill kill warn", None));
+    run.feed(Input::Signalled { signal: SIGINT, reached_job: true });
+    run.wait(1, CALM);
+    assert_eq!(run.story(), "kill job:cancelled exit:137");
+}
+
+#[test]
+fn planned_restarts_that_get_nowhere_cease_and_the_job_runs_on() {
+    let mut run = Run::new(SAVES, false);
+    for attempt in 1..=3 {
+        run.order(ActionKind::Restart, Some(10_000), attempt);
+        run.feed(Input::Checkpointed);
+        run.end(Exit::Signal(SIGTERM), Some(5));
+    }
+    run.story();
+    run.order(ActionKind::Restart, Some(10_000), 4);
+    assert_eq!(run.story(), "withheld:budget_spent");
+}
+
+#[test]
+fn a_job_that_pauses_at_the_same_step_again_is_left_alone_unless_it_declared_a_limit() {
+    for (limit, story) in [("auto", "withheld:pauses_here"), ("1h", "signal:15")] {
+        let mut run = Run::new(&format!("{SAVES}[progress]\nstall_after = '{limit}'"), false);
+        let order_restart = |run: &mut Run| {
+            run.wait(1, Observation { step: Some(30), ..CALM });
+            let action =
+                Action { actor: Actor::Controller, ..run.life.own_restart(Reason::Hang, String::new()) };
+            run.feed(Input::Order { action, attempt: run.life.attempt(), recorded: true });
+        };
+        order_restart(&mut run);
+        run.end(Exit::Signal(SIGTERM), Some(20));
+        run.story();
+        order_restart(&mut run);
+        assert_eq!(run.story(), story);
+    }
 }
