@@ -134,9 +134,11 @@ impl Deriver {
 fn activity<'a>(before: &Sample, process: &'a Process, elapsed: Duration) -> Activity<'a> {
     let old = sample::same(&before.processes, process);
     let growth = private_bytes(process).zip(old.and_then(private_bytes));
+    let cpu_cores = cores(rise(old, process, C::CpuMicros).unwrap_or(0), elapsed);
     Activity {
         process,
-        cpu_cores: cores(rise(old, process, C::CpuMicros).unwrap_or(0), elapsed),
+        // A process that is new to the samples may be an old one, with hours of CPU time.
+        cpu_cores: if old.is_some() { cpu_cores } else { cpu_cores.min(1.0) },
         wait_cores: rise(old, process, C::WaitMicros).map(|micros| cores(micros, elapsed)),
         growth_bytes: growth.map_or(0.0, |(now, before)| now as f64 - before as f64),
     }

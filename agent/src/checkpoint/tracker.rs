@@ -173,8 +173,13 @@ impl Tracker {
         written: impl FnOnce() -> HashSet<FileId>,
     ) -> Result<bool, Unreadable> {
         self.refresh(now)?;
-        // Finding out who has what open takes a walk through /proc, which a format's own verdict can spare.
-        let is_in_doubt = |&index: &usize| self.tracked[index].verdict != Some(Verdict::Whole);
+        // Finding out who has what open takes a walk through /proc. Where the format gives the verdict, that is
+        // needed only to tell a save that pauses from one that was given up.
+        let is_in_doubt = |&index: &usize| {
+            let Tracked { verdict, changed_at, .. } = &self.tracked[index];
+            self.spec.format == Format::Files
+                || (*verdict != Some(Verdict::Whole) && now.saturating_sub(*changed_at) > STILL_SAVING / 2)
+        };
         let unsettled: Vec<usize> = self.unsettled(now).filter(is_in_doubt).collect();
         let written = if unsettled.is_empty() { HashSet::new() } else { written() };
         for &index in &unsettled {

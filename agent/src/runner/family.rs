@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use relume_protocol::id::JobId;
@@ -30,6 +31,8 @@ pub struct Member {
 #[derive(Clone)]
 pub struct Family {
     strangers: HashSet<ProcessKey>,
+    /// Pids with their inodes in /proc. No process becomes our descendant later, so these are not read again.
+    outsiders: Arc<Mutex<HashSet<(u32, u64)>>>,
 }
 
 fn everyone() -> Vec<Member> {
@@ -37,27 +40,46 @@ fn everyone() -> Vec<Member> {
     proc.numbered("").into_iter().filter_map(|pid| Some(Member { pid, stat: proc.stat(pid)? })).collect()
 }
 
+/// Takes the descendants of `parents` out of `children`, parents first.
+fn descendants(children: &mut HashMap<u32, Vec<Member>>, mut parents: Vec<u32>) -> Vec<Member> {
+    let mut found = Vec::new();
+    while let Some(parent) = parents.pop() {
+        let below = children.remove(&parent).unwrap_or_default();
+        parents.extend(below.iter().map(|member| member.pid));
+        found.extend(below);
+    }
+    found
+}
+
 impl Family {
     pub fn found() -> io::Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        let before = Self { strangers: HashSet::new() }.members();
-        Ok(Self { strangers: before.iter().map(|member| (member.pid, member.stat.start_ticks)).collect() })
+        let mut family = Self { strangers: HashSet::new(), outsiders: Arc::default() };
+        family.strangers =
+            family.members().iter().map(|member| (member.pid, member.stat.start_ticks)).collect();
+        Ok(family)
     }
 
     /// Parents come before their children. Zombies are among them until they are reaped.
     pub fn members(&self) -> Vec<Member> {
+        let mut proc = Proc::host();
+        let mut outsiders = crate::lock(&self.outsiders);
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            proc.numbered_inodes("").partition(|it| outsiders.contains(it));
+        let mut inodes: HashMap<u32, u64> = unknown.into_iter().collect();
         let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
-        for member in
-            everyone().into_iter().filter(|m| !self.strangers.contains(&(m.pid, m.stat.start_ticks)))
-        {
-            children.entry(member.stat.parent).or_default().push(member);
+        for member in inodes.keys().filter_map(|&pid| Some(Member { pid, stat: proc.stat(pid)? })) {
+            if !self.strangers.contains(&(member.pid, member.stat.start_ticks)) {
+                children.entry(member.stat.parent).or_default().push(member);
+            }
         }
-        let mut members = children.remove(&std::process::id()).unwrap_or_default();
-        let mut next = 0;
-        while let Some(member) = members.get(next) {
-            members.extend(children.remove(&member.pid).unwrap_or_default());
-            next += 1;
+        let members = descendants(&mut children, vec![std::process::id()]);
+        // One whose parent has just gone may be on its way to us, so only those below an outsider are known to be.
+        let others = descendants(&mut children, known.iter().map(|&(pid, _)| pid).chain([0]).collect());
+        if outsiders.len() > 2 * known.len() {
+            *outsiders = known.into_iter().collect();
         }
+        outsiders.extend(others.iter().filter_map(|other| inodes.remove_entry(&other.pid)));
         members
     }
 

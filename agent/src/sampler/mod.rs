@@ -5,6 +5,7 @@
 //! - No read here takes a process's memory lock. Those that do run in [`environ`]'s pool.
 
 pub mod cgroup;
+mod discovery;
 pub(crate) mod environ;
 mod node;
 mod processes;
@@ -47,12 +48,12 @@ impl Sampler {
         runners: &Runners,
         jobs: Vec<JobSample>,
     ) -> Sample {
-        let read_all = self.next.sequence.is_multiple_of(FULL_EVERY);
+        let thorough = self.next.sequence.is_multiple_of(FULL_EVERY);
         let sample = Sample {
             time,
             monotonic,
             counters: node::read(&mut self.proc),
-            processes: self.processes.read(&mut self.proc, runners, read_all),
+            processes: self.processes.read(&mut self.proc, runners, self.next.interval, thorough),
             jobs,
             ..self.next.clone()
         };

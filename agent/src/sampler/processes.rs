@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 use relume_protocol::id::JobId;
 use relume_protocol::sample::{Identity, Process};
 
 use super::Runners;
+use super::discovery::{Discovery, Pids};
 use super::environ::{self, Environs, Lookup};
 use super::procfs::{Proc, Stat, numbers};
 use super::threads::Threads;
@@ -16,9 +18,14 @@ use super::threads::Threads;
 pub enum Scope {
     /// Every counter of every process.
     Node,
-    /// Every counter of the jobs' processes, and of the others just enough to name a CPU hog.
+    /// Every counter of the jobs' processes. The others are there only while a job waits for a CPU, and with just
+    /// enough to name a hog.
     Jobs,
 }
+
+/// In [`Scope::Jobs`], bystanders are read for this many samples after the jobs have waited this share of an interval.
+const ALERT_SAMPLES: u32 = 10;
+const ALERT_WAIT: f64 = 0.1;
 
 struct Tracked {
     process: Process,
@@ -32,6 +39,9 @@ pub struct Processes {
     tracked: BTreeMap<u32, Tracked>,
     runners: Runners,
     environs: Environs,
+    discovery: Discovery,
+    /// For how many more samples bystanders are of interest in [`Scope::Jobs`].
+    alert_samples: u32,
 }
 
 impl Processes {
@@ -41,18 +51,38 @@ impl Processes {
             tracked: BTreeMap::new(),
             runners: Runners::new(),
             environs: Environs::new(proc.root()),
+            discovery: Discovery::default(),
+            alert_samples: 0,
         }
     }
 
-    /// With `read_all`, bystanders that have not run are read too: they can be swapped out or get a new parent.
-    pub fn read(&mut self, proc: &mut Proc, runners: &Runners, read_all: bool) -> Vec<Process> {
-        let pids = proc.numbered("");
-        self.tracked.retain(|pid, _| pids.binary_search(pid).is_ok());
+    /// A `thorough` sweep lists /proc, and in [`Scope::Node`] also reads bystanders that have not run: they can be
+    /// swapped out or get a new parent.
+    pub fn read(
+        &mut self,
+        proc: &mut Proc,
+        runners: &Runners,
+        interval: Duration,
+        thorough: bool,
+    ) -> Vec<Process> {
         let runners_changed = self.runners != *runners;
         if runners_changed {
             self.runners = runners.clone();
         }
+        let mut pids = match self.discovery.pids(proc, thorough || runners_changed) {
+            Pids::All(pids) => {
+                self.tracked.retain(|pid, _| pids.binary_search(pid).is_ok());
+                pids
+            }
+            Pids::Recent(pids) => pids,
+        };
+        let wants_bystanders = self.scope == Scope::Node || self.alert_samples > 0;
+        let is_wanted = |tracked: &Tracked| wants_bystanders || tracked.process.identity.job.is_some();
+        pids.extend(self.tracked.iter().filter(|(_, tracked)| is_wanted(tracked)).map(|(pid, _)| pid));
+        pids.sort_unstable();
+        pids.dedup();
 
+        let refresh = runners_changed || (thorough && self.scope == Scope::Node);
         let mut due = Vec::new();
         for pid in pids {
             let clock = proc.cpu_clock(pid);
@@ -60,7 +90,6 @@ impl Processes {
             let is_idle_bystander = self.tracked.get(&pid).is_some_and(|tracked| {
                 tracked.process.identity.job.is_none() && clock.is_some() && clock == tracked.cpu_clock
             });
-            let refresh = runners_changed || (read_all && self.scope == Scope::Node);
             if is_idle_bystander && !refresh {
                 continue;
             }
@@ -74,11 +103,18 @@ impl Processes {
         due.sort_by_key(|(pid, stat, _)| (stat.start_ticks, *pid));
         let parents: HashMap<u32, u32> = due.iter().map(|(pid, stat, _)| (*pid, stat.parent)).collect();
         let mut jobs = HashMap::new();
+        let mut waited_micros = 0;
         for (pid, stat, clock) in due {
             let job = self.job_below(stat.parent, &parents, &mut jobs);
-            self.update(proc, pid, stat, clock, job);
+            waited_micros += self.update(proc, pid, stat, clock, job);
         }
-        self.tracked.values().map(|tracked| tracked.process.clone()).collect()
+        let is_alert = Duration::from_micros(waited_micros) > interval.mul_f64(ALERT_WAIT);
+        self.alert_samples = if is_alert { ALERT_SAMPLES } else { self.alert_samples.saturating_sub(1) };
+        self.tracked
+            .values()
+            .filter(|tracked| is_wanted(tracked))
+            .map(|tracked| tracked.process.clone())
+            .collect()
     }
 
     /// The job of the children of `parent`. A process that was not read in this sweep is a bystander.
@@ -97,9 +133,18 @@ impl Processes {
         job
     }
 
-    fn update(&mut self, proc: &mut Proc, pid: u32, stat: Stat, cpu_clock: Option<u64>, job: Option<JobId>) {
+    /// Returns how long the process has waited for a CPU since it was last read, in microseconds.
+    fn update(
+        &mut self,
+        proc: &mut Proc,
+        pid: u32,
+        stat: Stat,
+        cpu_clock: Option<u64>,
+        job: Option<JobId>,
+    ) -> u64 {
         let old =
             self.tracked.remove(&pid).filter(|old| old.process.identity.start_ticks == stat.start_ticks);
+        let waited_before = old.as_ref().and_then(|old| old.process.counters.get(C::WaitMicros)).unwrap_or(0);
         let (old_identity, mut threads, mut rank) = match old {
             Some(old) => (Some(old.process.identity), old.threads, old.rank),
             None => (None, Threads::default(), None),
@@ -132,6 +177,7 @@ impl Processes {
             pid,
             Tracked { process: Process { identity, state, counters }, cpu_clock, threads, rank },
         );
+        counters.get(C::WaitMicros).unwrap_or(0).saturating_sub(waited_before)
     }
 }
 

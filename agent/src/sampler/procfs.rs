@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
 /// A /proc tree. The root is a parameter so that a test can write just the files it needs.
@@ -50,12 +51,17 @@ impl Proc {
 
     /// The entries of a folder whose names are numbers, rising.
     pub fn numbered(&self, folder: &str) -> Vec<u32> {
-        let entries = std::fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten();
-        let mut numbers: Vec<u32> =
-            entries.filter_map(|entry| number(entry.file_name().as_bytes())?.try_into().ok()).collect();
+        let mut numbers: Vec<u32> = self.numbered_inodes(folder).map(|(number, _)| number).collect();
         numbers.sort_unstable();
         numbers.dedup();
         numbers
+    }
+
+    /// The same with their inodes. A process that takes over a pid gets a new one.
+    pub fn numbered_inodes(&self, folder: &str) -> impl Iterator<Item = (u32, u64)> + use<> {
+        let entries = std::fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| Some((number(entry.file_name().as_bytes())?.try_into().ok()?, entry.ino())))
     }
 
     pub fn stat(&mut self, pid: u32) -> Option<Stat> {

@@ -234,3 +234,21 @@ fn the_memory_limit_is_the_tightest_on_the_way_up() {
     host.write("cg/memory/slurm/job_7/memory.limit_in_bytes", "7000\n");
     assert_eq!(limit(), Some(7000));
 }
+
+#[test]
+fn a_process_is_in_the_next_sample_after_it_starts_or_ends_and_a_thread_in_none() {
+    let mut sampler = sampler(Proc::host());
+    let mut pids = || {
+        let sample = sampler.sample(Timestamp::UNIX_EPOCH, Duration::ZERO, &Runners::new(), Vec::new());
+        sample.processes.iter().map(|process| process.identity.pid).collect::<Vec<_>>()
+    };
+    pids();
+    let child = Reaped(Command::new("sleep").arg("600").spawn().unwrap());
+    let pid = child.0.id();
+    let (tid, seen) = std::thread::scope(|scope| {
+        scope.spawn(|| (rustix::thread::gettid().as_raw_pid() as u32, pids())).join().unwrap()
+    });
+    assert!(seen.contains(&pid) && !seen.contains(&tid));
+    drop(child);
+    assert!(!pids().contains(&pid));
+}
