@@ -15,7 +15,7 @@ use relume_agent::runner::RunnerError;
 use relume_analytics::model::{ModelError, TrainError};
 use relume_analytics::recording::RecordingError;
 
-use commands::{collector, demo, diagnose, events, init, inject, load, model, run, status};
+use commands::{collector, demo, diagnose, doctor, events, init, inject, load, model, run, status};
 
 const HELP: &str = "\
 {about}
@@ -30,6 +30,7 @@ Look:
   status     Show what is running and what is at risk
   events     Print the journal
   diagnose   Find faults in recorded telemetry
+  doctor     Check this host, and each connection
 
 Run a site:
   up         Run an agent and a collector in one process, for one machine
@@ -64,6 +65,7 @@ enum Command {
     Status(status::Args),
     Events(events::Args),
     Diagnose(diagnose::Args),
+    Doctor(doctor::Args),
     Up(collector::UpArgs),
     Init(init::Args),
     Agent(node_agent::Args),
@@ -89,6 +91,7 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args, out),
         Command::Events(args) => events::run(&args, out),
         Command::Diagnose(args) => diagnose::run(&args, out),
+        Command::Doctor(args) => doctor::run(&args, out),
         Command::Up(args) => collector::up(args),
         Command::Init(args) => init::run(args, out),
         Command::Agent(args) => node_agent::run(args),

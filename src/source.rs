@@ -29,22 +29,24 @@ pub struct Client {
 impl Source {
     pub fn client(&self) -> anyhow::Result<Option<Client>> {
         let config = self.config.as_deref().map(Config::load).transpose()?;
-        let Some(address) = self.url.as_ref().or(config.as_ref().map(|config| &config.listen)) else {
-            return Ok(None);
-        };
-        let scheme = if address.contains("://") { "" } else { "http://" };
-        // On the collector's own host no token is needed, so a file that cannot be read is no error.
-        let from_file = || std::fs::read_to_string(&config.as_ref()?.token_file).ok();
-        Ok(Some(Client {
-            // A site's proxy leads out of the cluster, and should not see the token.
-            http: ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().into(),
-            base: format!("{scheme}{}", address.trim_end_matches('/')),
-            token: std::env::var("RELUME_TOKEN").ok().or_else(from_file),
-        }))
+        let address = self.url.as_ref().or(config.as_ref().map(|config| &config.listen));
+        Ok(address.map(|address| Client::new(address, config.as_ref())))
     }
 }
 
 impl Client {
+    pub fn new(address: &str, config: Option<&Config>) -> Self {
+        let scheme = if address.contains("://") { "" } else { "http://" };
+        // On the collector's own host no token is needed, so a file that cannot be read is no error.
+        let from_file = || std::fs::read_to_string(&config?.token_file).ok();
+        Self {
+            // A site's proxy leads out of the cluster, and should not see the token.
+            http: ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE)).build().into(),
+            base: format!("{scheme}{}", address.trim_end_matches('/')),
+            token: std::env::var("RELUME_TOKEN").ok().or_else(from_file),
+        }
+    }
+
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
         let mut request = self.http.get(format!("{}/api/v1/{path}", self.base));
         if let Some(token) = &self.token {

@@ -3,6 +3,7 @@
 pub mod collector;
 pub mod demo;
 pub mod diagnose;
+pub mod doctor;
 pub mod events;
 pub mod init;
 pub mod inject;

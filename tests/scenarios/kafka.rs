@@ -159,3 +159,53 @@ fn init_keeps_its_secrets_private_and_never_replaces_a_key() {
     assert!(scene.read("site/relume.toml").contains("mode = \"observe\""));
     assert_eq!((scene.output(&init).status.code(), scene.read("site/cluster.key")), (Some(2), key));
 }
+
+#[test]
+#[ignore = "needs Kafka: run tests/services/run.sh"]
+fn while_kafka_is_frozen_a_crashed_job_is_restarted_and_no_event_is_lost() {
+    /// Thaws the broker for the other scenarios, however this one ends.
+    struct Frozen(String);
+    impl Drop for Frozen {
+        fn drop(&mut self) {
+            signal(&self.0, Signal::CONT);
+        }
+    }
+    let scene = Scene::new();
+    let cluster = Cluster::start(&scene);
+    scene.job(&format!("{LOAD} --steps 1000"), &format!("{PROTECTED}stall_after = '5s'"));
+    let mut run = scene.run(ATTACHED);
+    scene.event("checkpoint_completed", 2);
+
+    let frozen = Frozen(std::env::var("RELUME_TEST_KAFKA_PID").unwrap());
+    signal(&frozen.0, Signal::STOP);
+    signal(&scene.event("attempt_started", 1)["pid"], Signal::KILL);
+    scene.event("attempt_started", 2);
+    wait_for(|| (cluster.agent.log().matches("waiting for the bus").count() >= 2).then_some(()));
+    drop(frozen);
+    assert_eq!(run.status(), Some(0));
+    assert_eq!(scene.events().restarts(), ["crash"]);
+    assert_eq!(cluster.journal(&scene).0, scene.events().0);
+    scene.assert_right_result(1000);
+}
+
+#[test]
+#[ignore = "needs Kafka: run tests/services/run.sh"]
+fn a_node_whose_clock_is_two_hours_ahead_is_live_and_its_skew_is_reported() {
+    let scene = Scene::new();
+    let cluster = Cluster::start(&scene);
+    let listen = cluster.api.0.trim_start_matches("http://");
+    scene.write("site/relume.toml", &scene.read("site/relume.toml").replace(ANY_PORT, listen));
+    let config = Config::load(&scene.path("site/relume.toml")).unwrap();
+    let bus = Bus::kafka(&config.kafka, ClusterKey::load(&config.key_file).unwrap()).unwrap();
+    let (mut encoder, started) = (Encoder::default(), std::time::Instant::now());
+    let mut sample = Sample::empty("ahead".parse().unwrap(), 1, Duration::from_secs(5));
+    let skew = wait_for(|| {
+        sample.sequence += 1;
+        (sample.time, sample.monotonic) =
+            (jiff::Timestamp::now() + Duration::from_secs(7200), started.elapsed());
+        bus.send_confirmed(Topic::Telemetry, "ahead", &encoder.encode(sample.clone())[0]).unwrap();
+        cluster.api.metric(&["relume_node_clock_skew_seconds", "ahead"])
+    });
+    assert_eq!((skew / 60.0).round(), 120.0);
+    assert!(scene.stdout(&format!("doctor {CONFIG}")).contains("ahead is +7"));
+}

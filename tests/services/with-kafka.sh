@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs a command beside a new one-node Apache Kafka on loopback, whose address is in RELUME_TEST_KAFKA.
+# Runs a command beside a new one-node Apache Kafka on loopback. Its address is in RELUME_TEST_KAFKA, and its pid in
+# RELUME_TEST_KAFKA_PID.
 #
 #   tests/services/with-kafka.sh CMD...
 set -euo pipefail
@@ -43,4 +44,4 @@ until grep -q 'Kafka Server started' "$data/out"; do
     fi
     sleep 0.2
 done
-RELUME_TEST_KAFKA=127.0.0.1:$port "$@"
+RELUME_TEST_KAFKA=127.0.0.1:$port RELUME_TEST_KAFKA_PID=$broker "$@"

@@ -81,7 +81,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         was_killed: past.attempts > 0 && past.outcome.is_none(),
         random: id::random(),
     });
-    let cgroup_limit = || cgroup::memory_limit(&mut Proc::host(), Path::new("/sys/fs/cgroup"));
+    let cgroup_limit = || cgroup::memory_limit(&mut Proc::host(), Path::new(cgroup::MOUNT));
     let mut shell = Shell {
         memory_limit_bytes: job.memory_limit_bytes.or_else(cgroup_limit),
         tick: agent.interval.min(LONGEST_TICK),

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use super::procfs::{Proc, kib_to_bytes, number, numbers};
 
+pub const MOUNT: &str = "/sys/fs/cgroup";
+
 /// The tightest limit of the cgroup and its ancestors, or the machine's memory if that is less.
 pub fn memory_limit(proc: &mut Proc, mount: &Path) -> Option<u64> {
     let memberships = String::from_utf8_lossy(proc.read("self/cgroup").unwrap_or_default()).into_owned();

@@ -7,6 +7,7 @@
 pub mod cgroup;
 mod discovery;
 pub(crate) mod environ;
+pub mod gaps;
 mod node;
 mod processes;
 pub mod procfs;

@@ -252,3 +252,20 @@ fn a_process_is_in_the_next_sample_after_it_starts_or_ends_and_a_thread_in_none(
     drop(child);
     assert!(!pids().contains(&pid));
 }
+
+#[test]
+fn each_gap_in_what_can_be_read_has_its_cause() {
+    let host = Host::new();
+    let gaps = || {
+        let sights = gaps::survey(&mut Proc::at(host.tree.path()));
+        sights.into_iter().filter_map(|sight| sight.gap).collect::<Vec<_>>()
+    };
+    for file in ["self/io", "self/schedstat", "pressure/cpu"] {
+        host.write(file, "1");
+    }
+    host.write("self/mounts", "proc /proc proc rw,nosuid,hidepid=invisible 0 0\n");
+    assert!(matches!(gaps()[..], [hidden, io] if hidden.contains("hidepid") && io.contains("owner")));
+    host.write("1/stat", stat(1, b"init", 'S', 0, 1, 1));
+    host.write("1/io", "rchar: 1");
+    assert!(gaps().is_empty());
+}

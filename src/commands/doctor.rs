@@ -1,0 +1,108 @@
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use relume_agent::sampler::procfs::Proc;
+use relume_agent::sampler::{cgroup, gaps};
+use relume_agent::socket::Address;
+use relume_bus::{Bus, ClusterKey};
+use relume_collector::status::Status;
+use relume_protocol::config::Config;
+use relume_protocol::event::json_line;
+use relume_protocol::text::Plain;
+use relume_protocol::units::size;
+use serde::Serialize;
+
+use super::status::table;
+use crate::source::Client;
+
+/// Clocks that differ by more than this make the journal hard to read. Nothing else depends on them.
+const NOTABLE_SKEW_SECONDS: f64 = 5.0;
+
+/// Check what relume can see on this host and, with --config, each connection
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  relume doctor --config /etc/relume/relume.toml")]
+pub struct Args {
+    /// Also check the key, Kafka and the collector that these settings name
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: &'static str,
+    /// `ok`, `limited` or `failed`.
+    state: &'static str,
+    detail: String,
+}
+
+impl Check {
+    fn ok(check: &'static str, detail: impl Into<String>) -> Self {
+        Self { check, state: "ok", detail: detail.into() }
+    }
+
+    fn unless(check: &'static str, state: &'static str, problem: Option<impl ToString>) -> Self {
+        problem
+            .map_or_else(|| Self::ok(check, ""), |problem| Self { check, state, detail: problem.to_string() })
+    }
+}
+
+pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
+    let mut checks = host();
+    if let Some(path) = &args.config {
+        checks.extend(site(&Config::load(path)?));
+    }
+    if args.json {
+        out.write_all(&json_line(&serde_json::json!({"checks": checks})))?;
+    } else {
+        let rows = checks.iter().map(|it| [it.check.into(), it.state.into(), Plain(&it.detail).to_string()]);
+        table(out, ["CHECK", "STATE", "DETAIL"], rows)?;
+    }
+    anyhow::ensure!(
+        checks.iter().all(|check| check.state != "failed"),
+        "a check has failed; its line says why"
+    );
+    Ok(())
+}
+
+fn host() -> Vec<Check> {
+    let mut proc = Proc::host();
+    let mut checks: Vec<_> = gaps::survey(&mut proc)
+        .into_iter()
+        .map(|sight| Check::unless(sight.what, "limited", sight.gap))
+        .collect();
+    checks.push(match cgroup::memory_limit(&mut proc, Path::new(cgroup::MOUNT)) {
+        Some(limit) => Check::ok("memory limit", format!("{} for a job without memory_limit", size(limit))),
+        None => {
+            Check::unless("memory limit", "limited", Some("it cannot be read; give each job a memory_limit"))
+        }
+    });
+    checks.push(match Address::usual().into_iter().find(|address| address.connect().is_ok()) {
+        Some(address) => Check::ok("agent", format!("`relume run` attaches to {address}")),
+        None => Check::ok("agent", "none answers, so `relume run` diagnoses by itself"),
+    });
+    checks
+}
+
+fn site(config: &Config) -> Vec<Check> {
+    // Asking for the topics sends no message, so any key will do.
+    let kafka = Bus::kafka(&config.kafka, ClusterKey::generate()).and_then(|bus| bus.check());
+    let status = Client::new(&config.listen, Some(config)).get::<Status>("status");
+    let mut checks = vec![
+        Check::unless("cluster key", "failed", ClusterKey::load(&config.key_file).err()),
+        Check::unless("Kafka", "failed", kafka.err()),
+        Check::unless("collector", "failed", status.as_ref().err()),
+    ];
+    checks.extend(status.ok().map(|status| {
+        let skews = status.nodes.iter().filter_map(|node| Some((&node.node, node.load.clock_skew_seconds?)));
+        let worst = skews.max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()));
+        let skewed = worst.filter(|(_, skew)| skew.abs() > NOTABLE_SKEW_SECONDS);
+        let problem = skewed.map(|(node, skew)| {
+            format!("{node} is {skew:+.0} s from the collector, so its events show wrong times")
+        });
+        Check::unless("clocks", "limited", problem)
+    }));
+    checks
+}
