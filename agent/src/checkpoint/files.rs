@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::listing::Match;
+use super::listing::{Match, is_temporary};
 use super::name::Name;
 use super::{Ending, Fingerprint, Set, Verdict};
 
@@ -37,16 +37,12 @@ pub struct SeenOpen {
 /// All that is known of a set that has no standing yet.
 #[derive(Clone, Debug)]
 pub struct Evidence<'a> {
+    pub(super) set: &'a Set,
     pub now: &'a Fingerprint,
     /// The last whole checkpoint before it.
     pub before: Option<&'a Fingerprint>,
     /// There is a whole checkpoint to fall back on.
     pub has_fallback: bool,
-    pub is_per_rank: bool,
-    /// When the oldest of its files was written.
-    pub oldest_micros: i64,
-    /// It is a folder with a temporary name in it.
-    pub holds_temporary: bool,
     /// The job announces its checkpoints, and has not announced this one.
     pub unannounced: bool,
     /// It got its name after its last write.
@@ -61,39 +57,45 @@ pub struct Evidence<'a> {
 }
 
 /// Judges a set while the job runs (`ending` is `None`), or once it has ended.
-pub fn inspect(set: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdict {
+pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdict {
     let torn = |reason: &str| Verdict::Torn(reason.to_owned());
     let below =
-        |share: f64| set.before.is_some_and(|before| (set.now.bytes as f64) < share * before.bytes as f64);
-    let lacks_files = set.before.is_some_and(|before| set.now.files < before.files);
-    let is_half_overwritten = set
-        .before
-        .is_some_and(|before| before.path == set.now.path && set.oldest_micros <= before.modified_micros);
-    let much_smaller = lacks_files || set.holds_temporary || below(0.9);
+        |share: f64| it.before.is_some_and(|before| (it.now.bytes as f64) < share * before.bytes as f64);
+    let lacks_files = it.before.is_some_and(|before| it.now.files < before.files);
+    let is_half_overwritten = it.before.is_some_and(|before| {
+        before.path == it.now.path
+            && it.set.files.iter().any(|file| file.modified_nanos / 1000 <= before.modified_micros.into())
+    });
+    let holds_temporary = it.set.files.iter().any(|file| {
+        file.path.strip_prefix(&it.set.path).is_ok_and(|below| is_temporary(&below.to_string_lossy()))
+    });
+    let much_smaller = lacks_files || holds_temporary || below(0.9);
     // A writer may have finished just before the job died. It has if the set has since grown to the size of the one
     // before, and probably has if the save was a short one.
-    let caught_writing = set.seen_open.is_some_and(|seen| {
-        let has_usual_size = set.before.is_some_and(|before| before.bytes == set.now.bytes);
-        set.now.bytes == seen.bytes || !(has_usual_size || (seen.looks == 1 && set.before.is_some()))
+    let caught_writing = it.seen_open.is_some_and(|seen| {
+        let has_usual_size = it.before.is_some_and(|before| before.bytes == it.now.bytes);
+        it.now.bytes == seen.bytes || !(has_usual_size || (seen.looks == 1 && it.before.is_some()))
     });
 
     match ending {
-        _ if set.now.bytes == 0 => torn("it is empty"),
-        _ if set.unannounced => torn("the job has not announced it"),
-        _ if set.is_per_rank && (lacks_files || is_half_overwritten) => torn("it lacks the file of a rank"),
-        None if set.is_open => torn("it is still being written"),
-        Some(Ending::Abrupt) if caught_writing && !set.renamed => {
+        _ if it.now.bytes == 0 => torn("it is empty"),
+        _ if it.unannounced => torn("the job has not announced it"),
+        _ if it.set.name.is_per_rank && (lacks_files || is_half_overwritten) => {
+            torn("it lacks the file of a rank")
+        }
+        None if it.is_open => torn("it is still being written"),
+        Some(Ending::Abrupt) if caught_writing && !it.renamed => {
             torn("it was still being written when the job died")
         }
-        _ if (set.renamed && !lacks_files) || (set.superseded && !much_smaller) => Verdict::Whole,
-        None if set.at_rest < settle * if much_smaller { DOUBT } else { 1 } => torn("it is not yet at rest"),
-        Some(Ending::Abrupt) if much_smaller || (below(1.0) && set.has_fallback) => {
+        _ if (it.renamed && !lacks_files) || (it.superseded && !much_smaller) => Verdict::Whole,
+        None if it.at_rest < settle * if much_smaller { DOUBT } else { 1 } => torn("it is not yet at rest"),
+        Some(Ending::Abrupt) if much_smaller || (below(1.0) && it.has_fallback) => {
             torn("it is smaller than the one before, and the job died just after writing it")
         }
-        Some(Ending::Stopped) if set.seen_open.is_some() && below(1.0) => {
+        Some(Ending::Stopped) if it.seen_open.is_some() && below(1.0) => {
             torn("it is smaller than the one before, and was being written when the job stopped")
         }
-        Some(Ending::Stopped | Ending::Unobserved) if much_smaller && !set.superseded => {
+        Some(Ending::Stopped | Ending::Unobserved) if much_smaller && !it.superseded => {
             torn("it is much smaller than the one before, and nothing shows that it was finished")
         }
         _ => Verdict::Whole,

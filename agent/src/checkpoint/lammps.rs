@@ -109,7 +109,7 @@ fn step(head: &[u8]) -> Option<u64> {
     }
 }
 
-/// Releases since 2023 have no `MPIIO` field.
+/// Newer releases have no `MPIIO` field.
 fn rank_files(tail: &[u8]) -> Option<usize> {
     let fields: Vec<i32> = tail.as_rchunks().1.iter().map(|&field| i32::from_ne_bytes(field)).collect();
     match fields[..] {

@@ -20,6 +20,9 @@ const KIB: u64 = 1024;
 /// `USER_HZ` is 100 on every architecture that LDMS runs on.
 const TICK_MICROS: u64 = 10_000;
 
+/// No counter is this high, and sums of those below it cannot overflow.
+const ABSURD: u64 = 1 << 62;
+
 /// Each counter is the sum of some columns, times a unit.
 const COLUMNS: [(N, &[&str], u64); 17] = [
     (N::Cpus, &["cores_up"], 1),
@@ -147,7 +150,8 @@ fn read_file(path: &Path) -> Result<Readings, RecordingError> {
             for &column in columns {
                 sum = sum.zip(row.count(Some(column))?).and_then(|(sum, value)| sum.checked_add(value));
             }
-            counters.set(*counter, sum.and_then(|sum| sum.checked_mul(*unit)));
+            counters
+                .set(*counter, sum.and_then(|sum| sum.checked_mul(*unit)).filter(|&value| value < ABSURD));
         }
         readings.entry(node).or_default().push((time, counters));
         Ok(())

@@ -1,0 +1,105 @@
+//! Where the next attempt begins.
+
+use std::path::Path;
+use std::time::Duration;
+
+use relume_protocol::event::What;
+use relume_protocol::job_file::Format;
+
+use super::{Choice, Ending, Report, Resume, Tracked, Tracker, holds};
+use crate::checkpoint::{Standing, Unreadable, Verdict};
+
+impl Tracker {
+    /// Why a user cannot resume from `path`, if there is a reason.
+    pub fn objection_to(&mut self, path: &Path) -> Result<Option<String>, Unreadable> {
+        let path = self.name(path);
+        self.refresh(Duration::ZERO)?;
+        Ok(match self.tracked.iter().find(|tracked| holds(&tracked.set, &path)) {
+            None => Some("there is no such checkpoint".into()),
+            Some(Tracked { verdict: Some(Verdict::Torn(reason) | Verdict::Foreign(reason)), .. }) => {
+                Some(reason.clone())
+            }
+            Some(tracked) => (tracked.fingerprint.bytes == 0).then(|| "it is empty".into()),
+        })
+    }
+
+    /// Sets aside every checkpoint that exists now, but for `from`.
+    pub fn start_over(&mut self, from: Option<&Path>) -> Result<(), Unreadable> {
+        let from = from.map(|path| self.name(path));
+        self.refresh(Duration::ZERO)?;
+        self.kept.disown().map_err(Unreadable::at(&self.folder))?;
+        for index in 0..self.tracked.len() {
+            let is_from = from.as_ref().is_some_and(|path| holds(&self.tracked[index].set, path));
+            self.settle(index, if is_from { Standing::Chosen } else { Standing::Excluded });
+        }
+        Ok(())
+    }
+
+    /// The newest whole checkpoint, once no process of the job is left. With `doubt_last`, the one that was chosen
+    /// last is passed over for as long as there is another.
+    pub fn choose(&mut self, now: Duration, ending: Ending, doubt_last: bool) -> Result<Choice, Unreadable> {
+        self.refresh(now)?;
+        self.judge(now, Some(ending));
+        for tracked in self.tracked.iter_mut().filter(|tracked| !tracked.is_new) {
+            tracked.is_doubted |= doubt_last && self.in_use.as_ref() == Some(&tracked.set.path);
+            // With no checkpoint before it, what it falls back to is the beginning.
+            if tracked.is_doubted && tracked.is_last_gasp {
+                tracked.verdict =
+                    Some(Verdict::Torn("the job died while writing it, and cannot resume from it".into()));
+            }
+        }
+        let whole = || (0..self.tracked.len()).rev().filter(|&index| self.is_whole(&self.tracked[index]));
+        let copy = self.kept.newest();
+        let is_copy_doubted = self.is_copy_doubted || (doubt_last && copy == self.in_use);
+        let has_good_copy = copy.is_some() && !is_copy_doubted;
+        let undoubted = whole().find(|&index| !self.tracked[index].is_doubted);
+        let chosen = undoubted.or_else(|| whole().next().filter(|_| !has_good_copy));
+        self.is_copy_doubted = is_copy_doubted;
+
+        let mut saw_torn = false;
+        for index in chosen.map_or(0, |chosen| chosen + 1)..self.tracked.len() {
+            saw_torn |= self.reject(index);
+        }
+        let resume = match chosen.map(|index| &self.tracked[index]) {
+            Some(tracked) => Some(Resume {
+                path: tracked.set.path.clone(),
+                step: tracked.set.step,
+                is_new: tracked.is_new,
+                is_proven: self.spec.format != Format::Files
+                    || self.standings.contains_key(&tracked.fingerprint),
+            }),
+            None => copy.map(|path| Resume {
+                is_new: self.in_use.as_ref() != Some(&path),
+                path,
+                step: None,
+                is_proven: true,
+            }),
+        };
+        self.in_use = resume.as_ref().map(|resume| resume.path.clone());
+        for tracked in &mut self.tracked {
+            (tracked.is_new, tracked.is_open, tracked.seen_open) = (false, false, None);
+        }
+        Ok(Choice { resume, saw_torn, ever_whole: self.last_whole.is_some() })
+    }
+
+    /// Says once why a set is passed over, and returns whether it is torn.
+    fn reject(&mut self, index: usize) -> bool {
+        let tracked = &self.tracked[index];
+        let (reason, is_torn) = match (self.standings.get(&tracked.fingerprint), &tracked.verdict) {
+            (Some(Standing::Excluded), _) => return false,
+            (_, Some(Verdict::Torn(reason))) => (reason.as_str(), true),
+            (_, Some(Verdict::Foreign(reason))) => (reason.as_str(), false),
+            (Some(Standing::Torn), _) => ("an earlier run found it torn", true),
+            _ => ("resuming from it failed at once", false),
+        };
+        if !tracked.rejection_reported {
+            let (path, reason) = (tracked.set.path.display().to_string(), reason.to_owned());
+            self.reports.push(Report::Event(What::CheckpointRejected { path, reason }));
+            self.tracked[index].rejection_reported = true;
+            if is_torn && self.spec.format == Format::Files {
+                self.settle(index, Standing::Torn);
+            }
+        }
+        is_torn
+    }
+}

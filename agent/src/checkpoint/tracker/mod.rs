@@ -1,0 +1,261 @@
+//! Follows one job's checkpoints over time. This file keeps the list of them, [`judge`] gives new ones a verdict,
+//! and [`choose`] picks the one to resume from.
+
+mod choose;
+mod judge;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use relume_protocol::event::What;
+use relume_protocol::job_file::{Checkpoint, Format};
+
+use super::files::{self, SeenOpen};
+use super::kept::Kept;
+use super::listing::{self, Glob, Unreadable};
+use super::name::step_position;
+use super::{Fingerprint, Set, Standing, Verdict, lammps};
+
+/// How the last attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// By itself, with status 0.
+    Clean,
+    /// It exited when it was told to, and may or may not have finished a save.
+    Stopped,
+    Abrupt,
+    /// Before this run of relume, and not by a crash of relume's.
+    Unobserved,
+}
+
+/// Something for the runner to record.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Standing(Fingerprint, Standing),
+    Event(What),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resume {
+    pub path: PathBuf,
+    pub step: Option<u64>,
+    /// It appeared since the last choice.
+    pub is_new: bool,
+    /// More than its looks speak for it: the format's own check, or having seen its writer finish.
+    pub is_proven: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Choice {
+    pub resume: Option<Resume>,
+    /// Some set is torn.
+    pub saw_torn: bool,
+    /// The job has had a whole checkpoint at some time.
+    pub ever_whole: bool,
+}
+
+struct Tracked {
+    set: Set,
+    fingerprint: Fingerprint,
+    changed_at: Duration,
+    is_open: bool,
+    /// It outlasts the closing of the file, which may have been the death of its writer.
+    seen_open: Option<SeenOpen>,
+    /// It is listed before the job's descriptors are, so only a later look shows what it was when closed.
+    closed_at: Duration,
+    /// It looks whole, but the job died just after writing it.
+    is_last_gasp: bool,
+    /// It has changed since the last choice.
+    is_new: bool,
+    verdict: Option<Verdict>,
+    rejection_reported: bool,
+    /// Resuming from it failed at once. This is not stored: the fault may have been elsewhere.
+    is_doubted: bool,
+}
+
+pub struct Tracker {
+    spec: Checkpoint,
+    folder: PathBuf,
+    globs: Vec<Glob>,
+    kept: Kept,
+    standings: HashMap<Fingerprint, Standing>,
+    /// Paths that the job or the user named, which no glob need match.
+    named: BTreeSet<PathBuf>,
+    just_announced: HashSet<PathBuf>,
+    announces: bool,
+    /// Paths whose last change was a rename onto them.
+    pub(super) renamed: HashSet<PathBuf>,
+    /// Oldest first.
+    tracked: Vec<Tracked>,
+    last_whole: Option<Fingerprint>,
+    /// See [`Standing::Slot`].
+    has_slots: bool,
+    /// Resuming from the newest copy failed at once.
+    is_copy_doubted: bool,
+    in_use: Option<PathBuf>,
+    reports: Vec<Report>,
+}
+
+impl Tracker {
+    /// `past` is what earlier runs settled, oldest first. Copies go below `state`.
+    pub fn new(spec: &Checkpoint, folder: &Path, state: &Path, past: &[(Fingerprint, Standing)]) -> Self {
+        let glob = |path: &String| match spec.format {
+            Format::Lammps => Glob::new(folder, &path.replace('%', "base")),
+            Format::Files => Glob::new(folder, path),
+        };
+        let mut tracker = Self {
+            spec: spec.clone(),
+            folder: folder.to_owned(),
+            globs: spec.paths.iter().map(glob).collect(),
+            kept: Kept::new(state.join("kept")),
+            standings: HashMap::new(),
+            named: BTreeSet::new(),
+            just_announced: HashSet::new(),
+            announces: false,
+            renamed: HashSet::new(),
+            tracked: Vec::new(),
+            last_whole: None,
+            has_slots: false,
+            is_copy_doubted: false,
+            in_use: None,
+            reports: Vec::new(),
+        };
+        for (fingerprint, standing) in past {
+            tracker.remember(fingerprint, *standing);
+        }
+        tracker
+    }
+
+    pub(super) fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.globs.iter().map(|glob| glob.base.as_path())
+    }
+
+    pub fn take_reports(&mut self) -> Vec<Report> {
+        std::mem::take(&mut self.reports)
+    }
+
+    /// The job says that the checkpoint at `path` is complete.
+    pub fn announce(&mut self, path: &Path) {
+        let path = self.name(path);
+        self.just_announced.insert(path);
+    }
+
+    /// Adds a path to those that are listed.
+    fn name(&mut self, path: &Path) -> PathBuf {
+        let path: PathBuf = self.folder.join(path).components().collect();
+        let path = if self.spec.format == Format::Lammps { lammps::base_of(&path) } else { path };
+        self.named.insert(path.clone());
+        path
+    }
+
+    fn remember(&mut self, fingerprint: &Fingerprint, standing: Standing) {
+        if matches!(standing, Standing::Announced | Standing::Chosen) {
+            self.name(&fingerprint.path);
+        }
+        self.announces |= standing == Standing::Announced;
+        self.has_slots |= standing == Standing::Slot;
+        if !matches!(standing, Standing::Torn | Standing::Excluded) {
+            self.last_whole = Some(fingerprint.clone());
+        }
+        self.standings.insert(fingerprint.clone(), standing);
+    }
+
+    fn settle(&mut self, index: usize, standing: Standing) {
+        let fingerprint = self.tracked[index].fingerprint.clone();
+        self.remember(&fingerprint, standing);
+        self.reports.push(Report::Standing(fingerprint, standing));
+    }
+
+    /// Lists the sets, has the format check those that changed, and puts them in order.
+    fn refresh(&mut self, now: Duration) -> Result<(), Unreadable> {
+        let matches = listing::list(&self.globs, self.named.iter())?;
+        let present: HashSet<&PathBuf> = matches.iter().map(|found| &found.path).collect();
+        self.named.retain(|path| present.contains(path));
+        self.renamed.retain(|path| present.contains(path));
+        let sets = match self.spec.format {
+            Format::Files => files::group(matches),
+            Format::Lammps => lammps::group(matches)?,
+        };
+
+        let known: HashMap<&Path, usize> =
+            (self.tracked.iter().map(|old| old.set.path.as_path())).zip(0..).collect();
+        let mut unchanged = HashSet::new();
+        let mut changed = Vec::new();
+        for mut set in sets {
+            let fingerprint = set.fingerprint(&self.folder);
+            let old = known.get(set.path.as_path()).map(|&index| &self.tracked[index]);
+            if old.is_some_and(|old| old.fingerprint == fingerprint) {
+                unchanged.insert(fingerprint);
+                continue;
+            }
+            self.has_slots |=
+                old.is_some_and(|old| old.is_new && self.standings.contains_key(&old.fingerprint));
+            let verdict = match self.spec.format {
+                Format::Files => None,
+                Format::Lammps => {
+                    let (verdict, step) = lammps::inspect(&set)?;
+                    set.step = step.or(set.step);
+                    Some(verdict)
+                }
+            };
+            changed.push(Tracked {
+                set,
+                fingerprint,
+                changed_at: now,
+                is_open: false,
+                seen_open: old
+                    .filter(|old| !self.standings.contains_key(&old.fingerprint))
+                    .and_then(|old| old.seen_open),
+                closed_at: now,
+                is_last_gasp: false,
+                is_new: true,
+                verdict,
+                rejection_reported: false,
+                is_doubted: false,
+            });
+        }
+        let mut tracked = std::mem::take(&mut self.tracked);
+        tracked.retain(|old| unchanged.contains(&old.fingerprint));
+        tracked.append(&mut changed);
+
+        self.tracked = tracked;
+        self.put_in_order();
+        self.forget_deleted();
+        Ok(())
+    }
+
+    /// By step where that is known, else by time.
+    fn put_in_order(&mut self) {
+        if self.spec.format == Format::Files {
+            let counts = |it: &&Tracked| self.standings.get(&it.fingerprint) != Some(&Standing::Excluded);
+            let names = self.tracked.iter().filter(counts).map(|tracked| &tracked.set.name);
+            let position = step_position(names).filter(|_| !self.has_slots);
+            for Tracked { set, .. } in &mut self.tracked {
+                set.step = position.and_then(|at| set.name.numbers.get(at).copied());
+            }
+        }
+        self.tracked.sort_by_key(|it| (it.set.step.unwrap_or(u64::MAX), it.fingerprint.modified_micros));
+    }
+
+    /// What speaks against a set is kept, in case its folder is only away for a while.
+    fn forget_deleted(&mut self) {
+        if self.standings.len() > 2 * self.tracked.len() + 100 {
+            let present: HashSet<_> = self.tracked.iter().map(|tracked| &tracked.fingerprint).collect();
+            let is_against = |standing| matches!(standing, Standing::Torn | Standing::Excluded);
+            self.standings.retain(|set, standing| is_against(*standing) || present.contains(set));
+        }
+    }
+
+    fn is_whole(&self, tracked: &Tracked) -> bool {
+        match self.standings.get(&tracked.fingerprint) {
+            Some(Standing::Torn | Standing::Excluded) => false,
+            Some(_) => tracked.verdict.as_ref().is_none_or(|verdict| *verdict == Verdict::Whole),
+            None => tracked.verdict == Some(Verdict::Whole),
+        }
+    }
+}
+
+fn holds(set: &Set, path: &Path) -> bool {
+    set.path == path || set.files.iter().any(|file| file.path == path)
+}
