@@ -101,6 +101,7 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         What::ActionWithheld(action) => {
             format!("withholding a {} ({}): {}", action.action, action.reason, action.detail)
         }
+        What::ActionRecalled(action) => format!("calling off the {}: {}", action.action, action.detail),
         What::NodeJoined { .. } => "the node joined".into(),
         What::JobFinished { outcome, attempts, detail } => {
             let verb = if *outcome == Outcome::Cancelled { "was cancelled" } else { outcome.as_str() };

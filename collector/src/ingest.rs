@@ -103,7 +103,7 @@ impl Ingest {
         let diagnosis = node.diagnoser.step(sample.clone());
         diagnosis.events.into_iter().for_each(|event| tell(&self.work, Work::Event(event)));
         for job in diagnosis.jobs.iter().filter(|_| is_live) {
-            if !job.symptoms.is_empty() || matches!(job.job.phase, Phase::Saving | Phase::Stopping) {
+            if job.has_findings || matches!(job.job.phase, Phase::Saving | Phase::Stopping) {
                 let made = Expiry { agent_run: sample.agent_run, monotonic: sample.monotonic };
                 let evidence =
                     Evidence { node: sample.node.clone(), made, interval: sample.interval, job: job.clone() };

@@ -70,6 +70,8 @@ pub enum What {
         outcome: Outcome,
     },
     ActionWithheld(Action),
+    /// The controller asks that an action be dropped, if it is still waiting for its save.
+    ActionRecalled(Action),
     NodeJoined {
         node: NodeName,
     },

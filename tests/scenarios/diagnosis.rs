@@ -59,6 +59,20 @@ fn memory_that_grows_and_levels_off_causes_no_restart() {
 }
 
 #[test]
+fn a_restart_that_waits_for_the_jobs_own_save_is_called_off_when_memory_levels_off() {
+    let scene = Scene::new();
+    let script = "relume load --steps 100000 --leak 40MiB --leak-up-to 170MiB --cpu 0.02 & \
+                  until [ -e go ]; do sleep 0.05; done; echo data > s.1; until [ -e end ]; do sleep 0.05; done";
+    scene.job(script, "memory_limit = '220MiB'\ncheckpoint.path = 's.*'");
+    let mut run = scene.run("");
+    assert_eq!(scene.event("action_finished", 1)["outcome"], "cancelled");
+    scene.write("go", "");
+    scene.event("checkpoint_completed", 1);
+    scene.write("end", "");
+    assert_eq!((run.status(), scene.events().named("attempt_started").len()), (Some(0), 1));
+}
+
+#[test]
 fn a_stopped_rank_is_a_hang_with_a_declared_limit_or_a_learned_rhythm() {
     for limit in ["3s", "auto"] {
         let scene = Scene::new();

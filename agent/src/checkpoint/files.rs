@@ -8,8 +8,11 @@ use super::listing::{Match, is_temporary};
 use super::name::Name;
 use super::{Ending, Fingerprint, Set, Verdict};
 
-/// A set that is much smaller than the one before must rest this many times longer.
-const DOUBT: u32 = 20;
+/// A set that is smaller than the one before must rest this many times longer.
+const DOUBT: u32 = 4;
+/// The same for one that looks cut: it has under [`CUT`] of the bytes, or lacks a file.
+const GRAVE_DOUBT: u32 = 20;
+const CUT: f64 = 0.6;
 
 /// Matches with the same numbers are one set, such as a model and its optimiser, or one file for each rank.
 pub fn group(matches: Vec<Match>) -> Vec<Set> {
@@ -52,6 +55,8 @@ pub struct Evidence<'a> {
     /// The job had it open for writing at the last look.
     pub is_open: bool,
     pub seen_open: Option<SeenOpen>,
+    /// Its size when an earlier save to the same name was seen closed.
+    pub earlier_bytes: Option<u64>,
     /// Since it last changed, and was first seen closed.
     pub at_rest: Duration,
 }
@@ -69,7 +74,21 @@ pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdi
     let holds_temporary = it.set.files.iter().any(|file| {
         file.path.strip_prefix(&it.set.path).is_ok_and(|below| is_temporary(&below.to_string_lossy()))
     });
-    let much_smaller = lacks_files || holds_temporary || below(0.9);
+    let lacks_parts = lacks_files || holds_temporary;
+    let much_smaller = lacks_parts || below(0.9);
+    let rest = settle
+        * if lacks_parts || below(CUT) {
+            GRAVE_DOUBT
+        } else if below(1.0) {
+            DOUBT
+        } else {
+            1
+        };
+    // A job that saves more often than `settle` never lets its one file rest. Appending would have made it grow.
+    let is_rewritten = it.earlier_bytes.is_some_and(|earlier| {
+        let is_nearly = (earlier - earlier / 10..earlier).contains(&it.now.bytes) && it.seen_open.is_none();
+        !much_smaller && (it.now.bytes == earlier || is_nearly)
+    });
     // A writer may have finished just before the job died. It has if the set has since grown to the size of the one
     // before, and probably has if the save was a short one.
     let caught_writing = it.seen_open.is_some_and(|seen| {
@@ -87,8 +106,8 @@ pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdi
         Some(Ending::Abrupt) if caught_writing && !it.renamed => {
             torn("it was still being written when the job died")
         }
-        _ if (it.renamed && !lacks_files) || (it.superseded && !much_smaller) => Verdict::Whole,
-        None if it.at_rest < settle * if much_smaller { DOUBT } else { 1 } => torn("it is not yet at rest"),
+        _ if (it.renamed || it.superseded) && !lacks_parts => Verdict::Whole,
+        None if it.at_rest < rest && !is_rewritten => torn("it is not yet at rest"),
         Some(Ending::Abrupt) if much_smaller || (below(1.0) && it.has_fallback) => {
             torn("it is smaller than the one before, and the job died just after writing it")
         }

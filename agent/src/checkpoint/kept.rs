@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::Set;
-use super::listing::gather;
+use super::listing::is_as_listed;
 
 /// A file in each copy that holds the name to resume from.
 const POINTER: &str = ".resume";
@@ -66,18 +66,14 @@ impl Kept {
 fn copy(set: &Set, draft: &Path) -> io::Result<bool> {
     let parent = set.path.parent().unwrap_or(Path::new(""));
     let _ = fs::remove_dir_all(draft);
-    let mut after = Vec::new();
     for file in &set.files {
         let target = draft.join(file.path.strip_prefix(parent).map_err(io::Error::other)?);
         fs::create_dir_all(target.parent().unwrap_or(draft))?;
         fs::copy(&file.path, &target)?;
         File::open(&target)?.sync_all()?;
     }
-    for file in &set.files {
-        gather(&file.path, &mut after).map_err(io::Error::other)?;
-    }
     fs::write(draft.join(POINTER), set.path.file_name().unwrap_or_default().as_encoded_bytes())?;
     File::open(draft.join(POINTER))?.sync_all()?;
     File::open(draft)?.sync_all()?;
-    Ok(after == set.files)
+    is_as_listed(set).map_err(io::Error::other)
 }

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::FileInfo;
 use super::name::Name;
+use super::{FileInfo, Set};
 
 /// Endings of names that writers use until they are done.
 const TEMPORARY: [&str; 5] = [".tmp", ".temp", ".part", ".partial", "~"];
@@ -125,6 +125,14 @@ pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Res
         }
     }
     Ok(matches)
+}
+
+pub(super) fn is_as_listed(set: &Set) -> Result<bool, Unreadable> {
+    let mut now = Vec::new();
+    for file in &set.files {
+        gather(&file.path, &mut now)?;
+    }
+    Ok(now == set.files)
 }
 
 /// Adds the file at `path`, or those below it. False if nothing is there.

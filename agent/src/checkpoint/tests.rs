@@ -331,3 +331,30 @@ fn a_file_of_another_kind_is_no_checkpoint() {
     assert!(!folder.look(&["ck/log.txt"]));
     assert_eq!(folder.after_kill().unwrap(), "ck/s1.pt");
 }
+
+#[test]
+fn a_file_that_is_rewritten_too_often_to_rest_is_still_copied_but_one_that_is_appended_to_is_not() {
+    for (saves, resumed) in [(["aaaa", "bbbb", "cccc"], Some("cccc")), (["a", "aa", "aaa"], None)] {
+        let mut folder = Folder::new(Format::Files, "s.dat");
+        for save in saves {
+            folder.write("s.dat", save);
+            folder.look(&[]);
+        }
+        folder.write("s.dat", "d");
+        folder.look(&["s.dat"]);
+        let copy =
+            folder.after_kill().map(|path| std::fs::read_to_string(folder.root.path().join(path)).unwrap());
+        assert_eq!(copy.as_deref(), resumed);
+    }
+}
+
+#[test]
+fn checkpoints_may_shrink() {
+    let mut folder = Folder::new(Format::Files, "s.*");
+    folder.save("s.1", [0; 1000]);
+    for (name, bytes) in [("s.2", 500), ("s.3", 400)] {
+        folder.write(name, vec![0; bytes]);
+    }
+    (0..5).for_each(|_| _ = folder.look(&[]));
+    assert_eq!(folder.after_kill().unwrap(), "s.3");
+}

@@ -134,7 +134,10 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
 /// A runner also delivers what the user's earlier job in the same folder could not.
 fn may_say(uid: u32, entry: &Entry) -> bool {
     let is_a_runners = match &entry.event.what {
-        What::FindingOpened(_) | What::FindingClosed(_) | What::NodeJoined { .. } => false,
+        What::FindingOpened(_)
+        | What::FindingClosed(_)
+        | What::ActionRecalled(_)
+        | What::NodeJoined { .. } => false,
         What::ActionStarted(action) => action.actor == Actor::Runner,
         _ => true,
     };

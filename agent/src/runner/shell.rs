@@ -316,6 +316,10 @@ impl<W: FnMut(&Event)> Shell<W> {
                         let recorded = self.commit(entry);
                         self.step(Input::Order { action, attempt, recorded });
                     }
+                    (What::ActionRecalled(action), _) => {
+                        self.note(entry);
+                        self.step(Input::Recalled(action));
+                    }
                     _ => self.note(entry),
                 }
             }

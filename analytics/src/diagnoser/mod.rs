@@ -76,6 +76,8 @@ pub struct Assessment {
     pub memory_bytes: Option<u64>,
     /// At its recent pace.
     pub time_to_end: Option<Duration>,
+    /// Some finding is open, whether or not it has a symptom now.
+    pub has_findings: bool,
     pub symptoms: Vec<Symptom>,
 }
 
@@ -167,6 +169,7 @@ impl Detectors {
                 signals.used.io_bytes.map(|bytes| bytes as f64 / signals.elapsed.as_secs_f64()),
             memory_bytes: signals.memory_bytes,
             time_to_end: self.step_rate.time_to_end(signals.sample.monotonic, job),
+            has_findings: self.holds.iter().any(|hold| hold.open.is_some()),
             symptoms,
         }));
     }

@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_analytics::diagnoser::{Assessment, Symptom};
+use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_protocol::command::{Command, Expiry};
 use relume_protocol::config::Mode;
 use relume_protocol::event::{Action, ActionKind, Actor, Entry, Event, JobRef, Outcome, Reason, What};
@@ -31,6 +31,8 @@ const ORDER_LIFE: Duration = Duration::from_secs(20);
 const ACTION_WITHIN: Duration = Duration::from_secs(30);
 /// After an action that did not cure a finding; it doubles with each further one.
 const RETRY_SAMPLES: u32 = 30;
+/// A restart that waits for its save is called off once its leak has not been rising for this many samples.
+const RECALL_SAMPLES: u32 = 4;
 /// Between two precautionary checkpoints of one job.
 const CHECKPOINT_COOLDOWN: Duration = Duration::from_secs(600);
 
@@ -79,6 +81,8 @@ struct Open {
     deadline: Duration,
     /// Set until the order has left.
     unsent: Option<Expiry>,
+    /// In a row, in which a leak was not rising.
+    calm_samples: u32,
 }
 
 /// How one kind of action has fared for one finding.
@@ -211,9 +215,31 @@ impl Controller {
         {
             open.deadline = open.deadline.max(now.monotonic + ACTION_WITHIN);
         }
+        self.recall_if_cured(now, evidence);
         // The gravest symptom comes last in a diagnosis.
         for symptom in evidence.job.symptoms.iter().rev() {
             self.consider(now, evidence, symptom);
+        }
+    }
+
+    fn recall_if_cured(&mut self, now: Now, evidence: &Evidence) {
+        let Some(open) = self.open.get_mut(&evidence.job.job.id) else { return };
+        let is_rising =
+            |symptom: &Symptom| matches!(symptom.harm, Harm::NearingLimit { is_rising: true, .. });
+        open.calm_samples =
+            if evidence.job.symptoms.iter().any(is_rising) { 0 } else { open.calm_samples + 1 };
+        let Action {
+            action: ActionKind::Restart, reason: Reason::MemoryLeak, finding: Some(finding), ..
+        } = &open.action
+        else {
+            return;
+        };
+        if open.calm_samples == RECALL_SAMPLES && evidence.job.job.phase != Phase::Stopping {
+            // Should it rise again, it is judged afresh.
+            self.handled.remove(&(finding.clone(), ActionKind::Restart));
+            let recall = Action { detail: "its memory has stopped growing".into(), ..open.action.clone() };
+            let about = open.about.clone();
+            self.record(now, What::ActionRecalled(recall), Some(about));
         }
     }
 
@@ -295,6 +321,6 @@ impl Controller {
 impl Open {
     fn new(now: Now, about: JobRef, action: Action, unsent: Option<Expiry>) -> Self {
         let deadline = now.monotonic + action.save_within().unwrap_or_default() + ACTION_WITHIN;
-        Self { about, action, deadline, unsent }
+        Self { about, action, deadline, unsent, calm_samples: 0 }
     }
 }

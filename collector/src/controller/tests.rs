@@ -1,4 +1,3 @@
-use relume_analytics::diagnoser::Harm;
 use relume_protocol::event::{Allows, Origin};
 use relume_protocol::sample::JobSample;
 
@@ -37,6 +36,7 @@ impl Site {
                 io_bytes_per_second: None,
                 memory_bytes: None,
                 time_to_end: None,
+                has_findings: true,
                 symptoms: Vec::new(),
             },
         };

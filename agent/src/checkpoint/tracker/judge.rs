@@ -8,6 +8,7 @@ use relume_protocol::job_file::Format;
 
 use super::{Ending, Report, Tracked, Tracker, holds};
 use crate::checkpoint::files::{self, Evidence, SeenOpen};
+use crate::checkpoint::listing::is_as_listed;
 use crate::checkpoint::{FileId, Set, Standing, Unreadable, Verdict};
 
 /// A set that nobody here has open counts as being written for this long after it last changed.
@@ -33,7 +34,10 @@ impl Tracker {
         let written = if unsettled.is_empty() { HashSet::new() } else { written() };
         for &index in &unsettled {
             let tracked = &mut self.tracked[index];
-            let is_open = tracked.set.files.iter().any(|file| written.contains(&file.id));
+            // It was listed before the descriptors were, and may have been written to and closed in between.
+            let is_open = tracked.set.files.iter().any(|file| written.contains(&file.id))
+                || !is_as_listed(&tracked.set)?;
+            tracked.was_seen_closed |= !is_open;
             if is_open || tracked.is_open {
                 tracked.closed_at = now;
             }
@@ -89,6 +93,7 @@ impl Tracker {
                         superseded: Some(tracked.fingerprint.modified_micros) < last_written,
                         is_open: tracked.is_open,
                         seen_open: tracked.seen_open,
+                        earlier_bytes: tracked.earlier_bytes,
                         at_rest: now.saturating_sub(tracked.closed_at),
                     };
                     let verdict = files::inspect(&evidence, self.spec.settle, ending);

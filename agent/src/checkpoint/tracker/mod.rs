@@ -62,8 +62,11 @@ struct Tracked {
     is_open: bool,
     /// It outlasts the closing of the file, which may have been the death of its writer.
     seen_open: Option<SeenOpen>,
-    /// It is listed before the job's descriptors are, so only a later look shows what it was when closed.
+    /// When it last changed, or was first seen closed.
     closed_at: Duration,
+    /// Whether this state of it has been seen closed, and the size of the last state that was.
+    was_seen_closed: bool,
+    earlier_bytes: Option<u64>,
     /// It looks whole, but the job died just after writing it.
     is_last_gasp: bool,
     /// It has changed since the last choice.
@@ -208,6 +211,10 @@ impl Tracker {
                     .filter(|old| !self.standings.contains_key(&old.fingerprint))
                     .and_then(|old| old.seen_open),
                 closed_at: now,
+                was_seen_closed: false,
+                earlier_bytes: old.and_then(|old| {
+                    old.was_seen_closed.then_some(old.fingerprint.bytes).or(old.earlier_bytes)
+                }),
                 is_last_gasp: false,
                 is_new: true,
                 verdict,

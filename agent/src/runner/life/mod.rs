@@ -64,6 +64,7 @@ pub enum Input {
         reached_job: bool,
     },
     Checkpointed,
+    Recalled(Action),
     /// `withheld` is given if nothing was sent to the job.
     RequestFailed {
         withheld: Option<Reason>,
@@ -229,6 +230,7 @@ impl Life {
             Input::Exited(exit) => self.exited(now, exit),
             Input::Emptied { step, has_moved } => self.emptied(now, step, has_moved),
             Input::Signalled { signal, reached_job } => self.signalled(now, signal, reached_job),
+            Input::Recalled(action) => self.recalled(action),
             Input::Checkpointed => self.checkpointed(now),
             Input::RequestFailed { withheld, cause } => self.request_failed(withheld, cause),
             Input::Order { action, attempt, recorded } => self.order(now, action, attempt, recorded),

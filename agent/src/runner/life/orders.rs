@@ -162,6 +162,16 @@ impl Life {
         }
     }
 
+    /// A save that has been asked for goes ahead, and nothing follows it.
+    pub(super) fn recalled(&mut self, recall: Action) {
+        let waiting =
+            self.save.as_mut().and_then(|save| save.action.take_if(|action| action.id == recall.id));
+        if let Some(action) = waiting {
+            self.save.take_if(|save| !save.was_requested);
+            self.record(What::finished(action, Outcome::Cancelled, recall.detail));
+        }
+    }
+
     /// A save that fails leaves the job running as it is.
     pub(super) fn request_failed(&mut self, withheld: Option<Reason>, cause: String) {
         let Some(save) = self.save.take() else { return };
