@@ -9,7 +9,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use relume_protocol::event::{Event, What};
+use relume_protocol::event::{Event, Reason, What};
 use relume_protocol::text::Plain;
 use relume_protocol::units::span;
 use rustix::process::{Pid, Signal, kill_process};
@@ -187,6 +187,9 @@ impl<'a, W: Write> Story<'a, W> {
         let sentence = narrate::sentence(event, Some(self.folder));
         match &event.what {
             What::FindingOpened(_) => self.tell("saw", &sentence)?,
+            What::ActionStarted(action) if action.reason == Reason::Crash => {
+                self.tell("saw", &format!("the job died: {}", action.detail))?;
+            }
             What::ActionStarted(_) | What::ActionWithheld(_) => self.tell("did", &sentence)?,
             What::CheckpointCompleted { step, .. } => self.saved_step = step.unwrap_or(0),
             What::AttemptEnded { step, .. } => self.ended_at = *step,

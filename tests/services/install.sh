@@ -18,7 +18,7 @@ fi
 jars=${XDG_CACHE_HOME:-$HOME/.cache}/relume/kafka-$(cksum < "$here/kafka-pom.xml" | cut -d' ' -f1)
 if [ ! -d "$jars" ]; then
     rm -rf "$jars.draft"
-    mvn -q -B -f "$here/kafka-pom.xml" dependency:copy-dependencies -DoutputDirectory="$jars.draft" >&2
+    mvn -q -B -Dstyle.color=never -f "$here/kafka-pom.xml" dependency:copy-dependencies -DoutputDirectory="$jars.draft" >&2
     mv "$jars.draft" "$jars"
 fi
 echo "$jars"

@@ -12,6 +12,9 @@ const CONFIDENT: f64 = 0.7;
 const ASSUMED_BYTES_PER_SECOND: f64 = 300e6;
 /// Memory use above this share of the limit leaves no margin, whatever the rate.
 const BRINK: f64 = 0.95;
+/// The kernel also charges a job for its code and page tables, which lowers the brink under a small limit.
+const UNCOUNTED_BYTES: f64 = 24e6;
+const LOWEST_BRINK: f64 = 0.88;
 /// Below this share a job is left alone until the last moment: most growth levels off.
 const HALF_FULL: f64 = 0.6;
 const SHORTEST_SAVE_DEADLINE: Duration = Duration::from_secs(30);
@@ -40,12 +43,15 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
         }),
         Harm::NearingLimit { time_left, used_share, is_rising } => {
             let saves = if used_share < HALF_FULL { 1 } else { 2 };
+            let uncounted_share =
+                job.memory_bytes.map_or(0.0, |used| used_share * UNCOUNTED_BYTES / used.max(1) as f64);
+            let is_at_brink = used_share >= (1.0 - uncounted_share).clamp(LOWEST_BRINK, BRINK);
             let margin = 5 * interval + Duration::from_secs(1);
             let lead = saves * save + margin;
             // A save by itself harms nobody, and replaces the guess at its time with a measurement.
             let can_measure =
-                allows.checkpoint && job.job.save_time.is_none() && time_left > margin && used_share < BRINK;
-            (is_rising && (time_left <= lead || used_share >= BRINK)).then(|| Proposal {
+                allows.checkpoint && job.job.save_time.is_none() && time_left > margin && !is_at_brink;
+            (is_rising && (time_left <= lead || is_at_brink)).then(|| Proposal {
                 action: if can_measure { ActionKind::Checkpoint } else { ActionKind::Restart },
                 reason: Reason::MemoryLeak,
                 detail: format!(

@@ -233,3 +233,14 @@ fn a_save_is_measured_before_a_restart_rests_on_its_time() {
     assert_eq!(site.endure(leak(7, 0.7), 2), "");
     assert_eq!(site.endure(leak(6, 0.8), 2), "restart:memory_leak");
 }
+
+#[test]
+fn a_slow_leak_is_restarted_at_the_brink_which_is_lower_under_a_small_limit() {
+    for (used_bytes, used_share, story) in
+        [(9e9, 0.9, ""), (9e9, 0.95, "restart:memory_leak"), (2e8, 0.9, "restart:memory_leak")]
+    {
+        let mut site = Site::new(Mode::Auto, ALL);
+        site.job.memory_bytes = Some(used_bytes as u64);
+        assert_eq!(site.endure(leak(9000, used_share), 2), story);
+    }
+}
