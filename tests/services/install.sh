@@ -1,21 +1,34 @@
 #!/usr/bin/env bash
-# Installs what the second tier of tests needs: Debian's LAMMPS, Open MPI, promtool, Java and Maven, and through
-# Maven the jars of Apache Kafka. What is there already is left alone. Prints the folder of the jars.
+# Installs what CI and the second tier of tests need: Debian's LAMMPS, Open MPI, promtool, ShellCheck, Java and Maven,
+# and through Maven the jars of Apache Kafka.
+# What is there already is left alone. Prints the folder of the jars.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/relume
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+
 missing=()
-for pair in lmp:lammps mpirun:openmpi-bin promtool:prometheus java:default-jre-headless mvn:maven; do
+for pair in lmp:lammps mpirun:openmpi-bin java:default-jre-headless mvn:maven shellcheck:shellcheck; do
     command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
-if ((${#missing[@]})); then
-    as_root=()
-    ((EUID == 0)) || as_root=(sudo)
+if ((${#missing[@]})) || [ ! -x "$cache/bin/promtool" ]; then
     "${as_root[@]}" apt-get update -qq >&2
+fi
+if ((${#missing[@]})); then
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 fi
 
-jars=${XDG_CACHE_HOME:-$HOME/.cache}/relume/kafka-$(cksum < "$here/kafka-pom.xml" | cut -d' ' -f1)
+# Unpacked, because installing its package would start a Prometheus server.
+if [ ! -x "$cache/bin/promtool" ]; then
+    unpacked=$(mktemp -d)
+    (cd "$unpacked" && apt-get download -qq -o APT::Sandbox::User=root prometheus && dpkg-deb -x ./*.deb .) >&2
+    install -D "$unpacked/usr/bin/promtool" "$cache/bin/promtool"
+    rm -rf "$unpacked"
+fi
+
+jars=$cache/kafka-$(cksum < "$here/kafka-pom.xml" | cut -d' ' -f1)
 if [ ! -d "$jars" ]; then
     rm -rf "$jars.draft"
     mvn -q -B -Dstyle.color=never -f "$here/kafka-pom.xml" dependency:copy-dependencies -DoutputDirectory="$jars.draft" >&2

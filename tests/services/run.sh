@@ -4,4 +4,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 . tests/services/mpi-env.sh
+export PATH=${XDG_CACHE_HOME:-$HOME/.cache}/relume/bin:$PATH
 exec tests/services/with-kafka.sh cargo test --workspace --test scenarios -- --ignored --test-threads 1 "$@"
