@@ -22,7 +22,7 @@ use relume_collector::story::StoryError;
 
 use commands::{
     act, collector, demo, diagnose, doctor, evaluate, events, explain, init, inject, keys, load, novelty,
-    report, run, simulate, status, submit, top, train,
+    rehearse, report, run, simulate, status, submit, top, train,
 };
 
 const HELP: &str = "\
@@ -33,6 +33,7 @@ const HELP: &str = "\
 Protect a job:
   demo        See the whole loop on this machine, with real faults
   run         Run a job under protection
+  rehearse    Save, kill and resume a job, to see whether it carries on
   submit      Queue a job on the agents' free slots
 
 Look:
@@ -49,7 +50,7 @@ Look:
 Act by hand:
   checkpoint  Have a job save
   restart     Save a job, and restart it
-  migrate     Move a submitted job to another node
+  migrate     Move a job to another node
   cancel      End a job for good
   drain       Move a node's jobs away, and give it no more
   undrain     Give a node jobs again
@@ -91,6 +92,7 @@ struct Cli {
 enum Command {
     Demo(demo::Args),
     Run(Box<run::Args>),
+    Rehearse(Box<rehearse::Args>),
     Submit(submit::Args),
     #[command(flatten)]
     Act(act::Command),
@@ -136,6 +138,7 @@ fn main() -> ExitCode {
     let out = &mut std::io::stdout();
     let result = match command {
         Command::Run(args) => return run::run(*args).unwrap_or_else(fail),
+        Command::Rehearse(args) => return rehearse::run(*args).unwrap_or_else(fail),
         Command::Demo(args) => demo::run(&args, out),
         Command::Submit(args) => submit::run(&args, out),
         Command::Act(command) => act::run(command, out),
@@ -184,6 +187,6 @@ fn fail(error: anyhow::Error) -> ExitCode {
         || matches!(error.downcast_ref(), Some(CollectorError::Tls { .. }))
         || error.is::<TrainError>()
         || matches!(error.downcast_ref(), Some(StoryError::NotFound(_)))
-        || matches!(error.downcast_ref(), Some(RunnerError::From { .. }));
+        || matches!(error.downcast_ref(), Some(RunnerError::From { .. } | RunnerError::Ambiguous(..)));
     daemon::fail(&error, is_wrong_file)
 }

@@ -111,6 +111,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         store: store.unwrap_or_default(),
         spool_bytes: Some(args.spool_limit),
         peer_socket,
+        gpu: config.gpu,
     };
     let agent = Agent::start(bus.clone(), node, args.sampling.interval, Some(site))?;
     let listener = args.sampling.listen(&state)?;

@@ -5,14 +5,19 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
+use relume_agent::criu;
 use relume_agent::runner::placed;
 use relume_protocol::event::{ActionKind, Event, FindingKind, Outcome, What, json_line, words};
 
 use crate::narrate;
 
-/// An agent starts its own binary as the runner of a submitted job.
+/// An agent starts its own binary as the runner of a submitted job, and a runner starts it to work with CRIU.
 pub fn run_if_runner() -> Option<ExitCode> {
-    std::env::args_os().nth(1).filter(|first| first == placed::SUBCOMMAND)?;
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    if args.first()? == criu::SUBCOMMAND {
+        return Some(criu::help(&args[1..]));
+    }
+    args.first().filter(|first| *first == placed::SUBCOMMAND)?;
     narrate::start_logs();
     let mut witness = Witness::new(None);
     Some(match placed::run(|event, folder| witness.see(event, folder)) {

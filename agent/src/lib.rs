@@ -2,12 +2,14 @@
 //! one job.
 
 pub mod checkpoint;
+pub mod criu;
 mod custody;
 pub mod daemon;
 pub mod peer;
 mod progress;
 pub mod runner;
 pub mod sampler;
+pub mod slurm;
 pub mod socket;
 mod spool;
 #[cfg(test)]

@@ -10,8 +10,14 @@ use relume_protocol::sample::{Identity, JobSample, Phase, Process, Sample};
 pub const MIB: u64 = 1 << 20;
 
 pub fn process(pid: u32, parent: u32, name: &str, job: Option<&JobId>) -> Process {
-    let identity =
-        Identity { pid, start_ticks: pid.into(), parent, name: name.into(), job: job.cloned(), rank: None };
+    let identity = Identity {
+        pid,
+        start_ticks: pid.into(),
+        parent,
+        name: name.into(),
+        job: job.cloned(),
+        ..Identity::default()
+    };
     let counters =
         [(C::CpuMicros, 0), (C::WaitMicros, 0), (C::AnonBytes, 100 * MIB), (C::LastCpu, pid.into())];
     Process { identity: Arc::new(identity), state: b'R', counters: counters.into_iter().collect() }

@@ -100,10 +100,13 @@ impl Desk<'_> {
         let of_site = |what| Ok(vec![(what, None)]);
         match ask {
             Ask::Submit(job) => self.submit(caller, *job, random),
-            Ask::Cancel { job } => Ok(vec![(
-                What::CancelRequested { by: by.clone() },
-                Some(self.job(caller, &job)?.about.clone()),
-            )]),
+            Ask::Cancel { job } => match self.job(caller, &job)? {
+                Job { is_requeued: true, slurm_job: Some(number), .. } => Err((
+                    Refusal::Conflict,
+                    format!("the job waits in Slurm's queue; end it with `scancel {number}`"),
+                )),
+                job => Ok(vec![(What::CancelRequested { by: by.clone() }, Some(job.about.clone()))]),
+            },
             Ask::Act { job, action: kind, to, force } => {
                 let job = self.job(caller, &job)?;
                 let node = job

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use relume_analytics::diagnoser::Assessment;
 use relume_analytics::ranks::Cohort;
 use relume_protocol::command::Expiry;
-use relume_protocol::counters::NodeCounter as N;
+use relume_protocol::counters::{GpuCounter as G, NodeCounter as N};
 use relume_protocol::health::NodeReport;
 use relume_protocol::id::{FindingId, NodeName};
-use relume_protocol::sample::Sample;
+use relume_protocol::sample::{Gpu, Sample};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +36,51 @@ pub struct Summary {
     pub open_findings: Vec<FindingId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cohorts: Vec<Cohort>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuLoad>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct GpuLoad {
+    pub uuid: String,
+    pub name: String,
+    /// `None` while NVML does not answer for it.
+    pub lost: Option<bool>,
+    pub busy_share: Option<f64>,
+    pub memory_used_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
+    pub temperature_celsius: Option<u64>,
+    pub power_watts: Option<f64>,
+    /// NVML's mask.
+    pub throttle_reasons: Option<u64>,
+    /// It holds its own clocks down, for heat or a lack of power.
+    pub braking: Option<bool>,
+    pub ecc_corrected: Option<u64>,
+    pub ecc_uncorrected: Option<u64>,
+    pub application_xids: Option<u64>,
+    pub hardware_xids: Option<u64>,
+}
+
+impl From<&Gpu> for GpuLoad {
+    fn from(gpu: &Gpu) -> Self {
+        let get = |counter| gpu.counters.get(counter);
+        Self {
+            uuid: gpu.uuid.clone(),
+            name: gpu.name.clone(),
+            lost: get(G::Lost).map(|lost| lost > 0),
+            busy_share: get(G::BusyPercent).map(|percent| percent as f64 / 100.0),
+            memory_used_bytes: get(G::MemoryUsedBytes),
+            memory_total_bytes: get(G::MemoryTotalBytes),
+            temperature_celsius: get(G::TemperatureCelsius),
+            power_watts: get(G::PowerMilliwatts).map(|milliwatts| milliwatts as f64 / 1000.0),
+            throttle_reasons: get(G::ThrottleReasons),
+            braking: gpu.is_braking(),
+            ecc_corrected: get(G::EccCorrected),
+            ecc_uncorrected: get(G::EccUncorrected),
+            application_xids: get(G::ApplicationXids),
+            hardware_xids: get(G::HardwareXids),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]

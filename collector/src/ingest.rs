@@ -251,6 +251,7 @@ impl Node {
                 jobs: diagnosis.jobs,
                 open_findings: diagnosis.open,
                 cohorts: diagnosis.cohorts,
+                gpus: sample.gpus.iter().map(Into::into).collect(),
             };
             shared.bus.post(Topic::Health, sample.node.as_str(), &json_line(&summary));
         }

@@ -25,6 +25,7 @@ pub fn started(checkpoint: Option<&str>) -> What {
     What::AttemptStarted {
         node: "n1".parse().unwrap(),
         pid: 7,
+        slurm_job: None,
         checkpoint: checkpoint.map(String::from),
         allows: Allows::default(),
     }
@@ -44,7 +45,7 @@ pub fn finding() -> Finding {
         kind: FindingKind::MemoryLeak,
         node: "n1".parse().unwrap(),
         confidence: 0.9,
-        culprit: Some(Culprit { pid: 7, name: HOSTILE.into(), rank: None }),
+        culprit: Some(Culprit { pid: 7, name: HOSTILE.into(), rank: None, labels: Default::default() }),
         evidence: "memory has grown".into(),
         harm: None,
     }

@@ -45,6 +45,8 @@ pub enum Duty {
         placement: u32,
     },
     Watch(Vec<Peer>),
+    /// Have Slurm drain the node for this reason, or with `None` take that back.
+    Drain(Option<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,6 +94,8 @@ pub enum FromRunner {
         job_id: JobId,
     },
     Status(JobSample),
+    /// The pids of the job's tasks on this node that `slurmstepd` started.
+    Tasks(Vec<u32>),
     Entry(Entry),
 }
 

@@ -70,6 +70,12 @@ word_enum! {
         WaitTicks = "wait_ticks",
         /// Bit n says that one of its threads may run on CPU n, or n + 64, and so on.
         AllowedCpus = "allowed_cpus",
+
+        /// Bit n says that it uses the card with index n.
+        Gpus = "gpus",
+        /// Summed over its cards, like the next.
+        GpuMemoryBytes = "gpu_memory_bytes",
+        GpuBusyPercent = "gpu_busy_percent",
     }
 }
 
@@ -116,6 +122,41 @@ word_enum! {
     }
 }
 
+word_enum! {
+    GpuCounter {
+        /// NVML's, which may change when the node boots.
+        Index = "index",
+        /// 1 once the driver cannot reach it.
+        Lost = "lost",
+        BusyPercent = "busy_percent",
+        MemoryUsedBytes = "memory_used_bytes",
+        MemoryTotalBytes = "memory_total_bytes",
+        TemperatureCelsius = "temperature_celsius",
+        PowerMilliwatts = "power_milliwatts",
+        /// NVML's mask of the reasons for which its clocks are held down.
+        ThrottleReasons = "throttle_reasons",
+        /// Since the driver was loaded, like the next.
+        EccCorrected = "ecc_corrected",
+        EccUncorrected = "ecc_uncorrected",
+        /// Absent where the card does not say who uses it.
+        Processes = "processes",
+        /// Since sampling began, like the next.
+        ApplicationXids = "application_xids",
+        HardwareXids = "hardware_xids",
+        /// Of the latest fault. One Xid sets off others, so the first says most.
+        FirstXid = "first_xid",
+        LastXid = "last_xid",
+        /// Since its last hardware Xid or uncorrected ECC error.
+        FaultAgeMicros = "fault_age_micros",
+    }
+}
+
+impl From<GpuCounter> for usize {
+    fn from(counter: GpuCounter) -> usize {
+        counter as usize
+    }
+}
+
 impl From<ProcessCounter> for usize {
     fn from(counter: ProcessCounter) -> usize {
         counter as usize
@@ -129,6 +170,7 @@ impl From<NodeCounter> for usize {
 }
 
 pub type ProcessCounters = Counters<ProcessCounter, { ProcessCounter::ALL.len() }>;
+pub type GpuCounters = Counters<GpuCounter, { GpuCounter::ALL.len() }>;
 pub type NodeCounters = Counters<NodeCounter, { NodeCounter::ALL.len() }>;
 
 /// A value, or unknown, for each counter of type `C`.

@@ -26,6 +26,23 @@ pub struct NodeReport {
     pub counts: Counts,
     #[serde(default)]
     pub facts: Facts,
+    /// `None` from an agent that knows no [`crate::command::Duty::Drain`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm_drain: Option<SlurmDrain>,
+}
+
+/// What has come of the wish that Slurm drain a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SlurmDrain {
+    NotAsked,
+    /// The agent's last run was asked.
+    Unsure,
+    NoSlurm,
+    Ours,
+    /// It was closed already, for this reason.
+    Others(String),
+    Failed(String),
 }
 
 pub type Facts = BTreeMap<Fact, String>;

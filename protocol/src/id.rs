@@ -76,6 +76,21 @@ impl JobId {
         Self(format!("u{owner_uid}-{:012x}", unique >> 16))
     }
 
+    /// Of a Slurm job's processes on a node where no runner has them.
+    pub fn of_slurm(owner_uid: u32, number: u32) -> Self {
+        Self(format!("u{owner_uid}-slurm-{number}"))
+    }
+
+    /// The number in such an id.
+    pub fn slurm_job(&self) -> Option<u32> {
+        self.0.split_once("-slurm-")?.1.parse().ok()
+    }
+
+    /// The id that this job's processes have on the other nodes of its Slurm job.
+    pub fn unwrapped(&self, slurm_job: u32) -> Option<Self> {
+        Some(Self::of_slurm(self.0.strip_prefix('u')?.split_once('-')?.0.parse().ok()?, slurm_job))
+    }
+
     pub fn belongs_to(&self, uid: u32) -> bool {
         self.0.starts_with(&format!("u{uid}-"))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::counters::{NodeCounters, ProcessCounters};
+use crate::counters::{GpuCounter, GpuCounters, NodeCounters, ProcessCounters};
 use crate::id::{JobId, NodeName};
 use crate::text::word_enum;
 
@@ -24,6 +24,7 @@ pub struct Sample {
     /// By rising pid.
     pub processes: Vec<Process>,
     pub jobs: Vec<JobSample>,
+    pub gpus: Vec<Gpu>,
 }
 
 impl Sample {
@@ -39,7 +40,37 @@ impl Sample {
             counters: NodeCounters::default(),
             processes: Vec::new(),
             jobs: Vec::new(),
+            gpus: Vec::new(),
         }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gpu {
+    pub uuid: String,
+    pub name: String,
+    pub counters: GpuCounters,
+}
+
+impl Gpu {
+    /// A fault speaks against a card for this long.
+    pub const FAULT_LASTS: Duration = Duration::from_secs(3600);
+
+    /// Its bit in a process's mask of cards.
+    pub fn bit(&self) -> u64 {
+        self.counters
+            .get(GpuCounter::Index)
+            .and_then(|index| 1u64.checked_shl(index.try_into().ok()?))
+            .unwrap_or(0)
+    }
+
+    /// The card holds its own clocks down, for heat or for a lack of power. A cap that a site has set is no such reason.
+    pub fn is_braking(&self) -> Option<bool> {
+        const HW_SLOWDOWN: u64 = 0x8;
+        const HW_THERMAL_SLOWDOWN: u64 = 0x40;
+        const HW_POWER_BRAKE_SLOWDOWN: u64 = 0x80;
+        let reasons = self.counters.get(GpuCounter::ThrottleReasons)?;
+        Some(reasons & (HW_SLOWDOWN | HW_THERMAL_SLOWDOWN | HW_POWER_BRAKE_SLOWDOWN) != 0)
     }
 }
 
@@ -95,6 +126,20 @@ pub struct Identity {
     pub name: String,
     pub job: Option<JobId>,
     pub rank: Option<u32>,
+    pub labels: Labels,
+}
+
+/// What a process runs in. A user can name a cgroup, so these label and never authorise.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Labels {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm_job: Option<u32>,
+    /// The first 12 digits of its id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    /// The uid of its Kubernetes pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
 }
 
 impl Identity {

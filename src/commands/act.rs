@@ -36,7 +36,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Save a submitted job, and move it to the healthiest free node. If the save fails, it stays where it is
+    /// Save a job, and move it: a submitted one to the healthiest free node, a batch job by a requeue. If the save fails, it stays where it is
     #[command(after_help = "Example:\n  relume migrate melt --wait --config /etc/relume/relume.toml")]
     Migrate {
         #[command(flatten)]
@@ -51,7 +51,7 @@ pub enum Command {
     /// End a job for good
     #[command(after_help = "Example:\n  relume cancel melt")]
     Cancel(JobArgs),
-    /// Migrate a node's submitted jobs as room is found, and give it no more
+    /// Migrate a node's jobs as room is found, and give it no more; under Slurm, drain it there too
     #[command(after_help = "Example:\n  relume drain n17 --wait --config /etc/relume/relume.toml")]
     Drain {
         node: NodeName,
@@ -215,7 +215,7 @@ fn wish(
     let [(job, known)] = &found[..] else {
         return Err(Wrong(match found.len() {
             0 => format!(
-                "you are running no job {wanted:?}; `relume status` lists yours, and --config names a site"
+                "you are running no job {wanted:?}; `relume status` lists yours, `scancel` ends one in Slurm's queue, and --config names a site"
             ),
             count => {
                 format!("{count} of your jobs are called {wanted:?}; give the id that `relume status` shows")

@@ -168,6 +168,7 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
         store,
         spool_bytes: None,
         peer_socket: None,
+        gpu: Default::default(),
     };
     let agent = Agent::start(bus, relume_agent::host_name(), sampling.interval, Some(site))?;
     agent.listen(listener);

@@ -2,7 +2,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use relume_agent::sampler::procfs::Proc;
-use relume_agent::sampler::{cgroup, gaps};
+use relume_agent::sampler::{cgroup, gaps, gpu};
+use relume_agent::slurm::Allocation;
 use relume_agent::socket::Address;
 use relume_bus::{Bus, ClusterKey};
 use relume_collector::status::{NodeStatus, Status};
@@ -84,6 +85,21 @@ fn host() -> Vec<Check> {
         Some(address) => Check::ok("agent", format!("`relume run` attaches to {address}")),
         None => Check::ok("agent", "none answers, so `relume run` diagnoses by itself"),
     });
+    checks.push(match relume_agent::criu::trial(None) {
+        Ok(version) => Check::ok("CRIU", format!("{version} has saved and restored a process")),
+        Err(cause) => {
+            Check::unless("CRIU", "limited", Some(format!("{cause}. Only format = \"criu\" needs it")))
+        }
+    });
+    checks.push(match gpu::survey() {
+        Ok(names) if names.is_empty() => Check::ok("GPUs", "there are none that NVML knows"),
+        Ok(names) => Check::ok("GPUs", names.join(", ")),
+        Err(cause) => Check::unless("GPUs", "limited", Some(cause)),
+    });
+    checks.extend(Allocation::from_environment().map(|allocation| match allocation.fate() {
+        Ok(_) => Check::ok("Slurm", format!("it answers for job {}", allocation.id)),
+        Err(cause) => Check::unless("Slurm", "limited", Some(format!("{cause}, so no job is requeued"))),
+    }));
     checks
 }
 

@@ -84,6 +84,7 @@ pub fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     let secret_files =
         args.kafka_secret.into_iter().map(|(name, path)| Ok((name, std::path::absolute(path)?)));
     let config = Config {
+        gpu: Default::default(),
         mode: args.mode,
         listen: args.listen,
         key_file: KEY.into(),

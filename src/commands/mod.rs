@@ -13,6 +13,7 @@ pub mod inject;
 pub mod keys;
 pub mod load;
 pub mod novelty;
+pub mod rehearse;
 pub mod report;
 pub mod run;
 pub mod simulate;

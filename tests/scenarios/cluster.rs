@@ -1,7 +1,7 @@
 //! A site with several agents and collectors, and the services around it, for the scenarios that fail its parts.
 
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
 
 use serde_json::Value;
 
@@ -20,6 +20,12 @@ pub fn script(name: &str) -> String {
 pub fn ports() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(10_000);
     NEXT.fetch_add(10, Ordering::Relaxed)
+}
+
+/// The same for a test host's number.
+pub fn host_number() -> u8 {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 pub fn shared_kafka() -> String {

@@ -42,6 +42,25 @@ impl Scene {
         std::fs::write(self.path(name), text).unwrap();
     }
 
+    /// Copies a folder of `examples` to `to`.
+    pub fn example(&self, name: &str, to: &str) {
+        for file in
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name).read_dir().unwrap().flatten()
+        {
+            if let Ok(text) = std::fs::read_to_string(file.path()) {
+                self.write(&format!("{to}/{}", file.file_name().display()), &text);
+            }
+        }
+    }
+
+    /// What a shell's command line prints, which must succeed.
+    #[track_caller]
+    pub fn shell(&self, line: &str) -> String {
+        let output = self.command("sh", &["-ec", line]).output().unwrap();
+        assert!(output.status.success(), "{line}: {output:?}");
+        String::from_utf8_lossy(&output.stdout).trim().to_owned()
+    }
+
     /// Empty if there is no such file.
     pub fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&std::fs::read(self.path(name)).unwrap_or_default()).into_owned()
@@ -65,9 +84,15 @@ impl Scene {
         let mut command = Command::new(program);
         command.args(args).current_dir(self.path("")).stdin(Stdio::null()).env("PATH", path);
         command.env("XDG_STATE_HOME", self.path("home")).env_remove("RELUME_AGENT").env("RELUME_LOG", "info");
-        for (name, _) in std::env::vars_os().filter(|it| it.0.as_encoded_bytes().starts_with(b"OTEL_")) {
+        let is_foreign = |name: &[u8]| name.starts_with(b"OTEL_") || name.starts_with(b"SLURM");
+        for (name, _) in std::env::vars_os().filter(|it| is_foreign(it.0.as_encoded_bytes())) {
             command.env_remove(name);
         }
+        // Without the scenario's own settings, Slurm's commands would look for the host's cluster.
+        command.env(
+            "SLURM_CONF",
+            Some(self.path("slurm/slurm.conf")).filter(|it| it.exists()).unwrap_or("/dev/null".into()),
+        );
         command
     }
 

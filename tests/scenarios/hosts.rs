@@ -1,7 +1,5 @@
 //! Two-rank LAMMPS on hosts that have their own pids, network and disk, while one part of the cluster fails.
 
-use std::sync::atomic::{AtomicU8, Ordering};
-
 use serde_json::Value;
 
 use crate::cluster::*;
@@ -27,7 +25,6 @@ struct Melt<'a> {
 impl<'a> Melt<'a> {
     /// Returns once three checkpoints are in the store.
     fn start(scene: &'a Scene, store: &str, tables: &str, job: &str, has_own_disks: bool) -> Self {
-        static NUMBERS: AtomicU8 = AtomicU8::new(1);
         undisturbed(scene);
         for folder in ["work", "disk-n1", "disk-n2", "disk-n3"] {
             scene.write(&format!("{folder}/in.melt"), INPUT);
@@ -35,7 +32,7 @@ impl<'a> Melt<'a> {
         scene.write("work/job.toml", job);
         let site = Site::start(scene, &shared_kafka(), &format!("{store} --allow-root-jobs"), tables, 2);
         let host = |name: &str| {
-            let number = NUMBERS.fetch_add(1, Ordering::Relaxed);
+            let number = host_number();
             let disk = if has_own_disks { format!("disk-{name}") } else { "-".into() };
             let init = scene.start(
                 name,

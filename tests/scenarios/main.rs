@@ -1,13 +1,15 @@
 //! End-to-end scenarios through the built binaries.
 //!
-//! Those in `faults`, `hosts`, `kafka`, `lammps`, `outages`, `pages`, `ranks`, `security` and `stack` need root or real services, and
-//! `tests/services/run.sh` runs them. The others need nothing.
+//! Those that are marked as ignored need root or real services, and `tests/services/run.sh` runs them. The others need nothing.
 
+mod applications;
 mod by_hand;
 mod cluster;
 mod commands;
+mod criu;
 mod diagnosis;
 mod faults;
+mod gpus;
 mod harness;
 mod hosts;
 mod kafka;
@@ -17,8 +19,10 @@ mod outages;
 mod pages;
 mod ranks;
 mod recovery;
+mod rehearsals;
 mod requests;
 mod security;
 mod site;
+mod slurm;
 mod stack;
 mod submitted;

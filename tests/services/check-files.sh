@@ -6,7 +6,12 @@ PATH=${XDG_CACHE_HOME:-$HOME/.cache}/relume/bin:$PATH
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-shellcheck -x .ci/run lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh
+shellcheck -x .ci/run lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh examples/*/*.sbatch
+cc -Wall -Wextra -Werror -fsyntax-only examples/gpu/fake-nvml.c
+python=(examples/*/*.py agent/src/checkpoint/samples/*.py)
+ruff check --no-cache "${python[@]}"
+ruff format --no-cache --check "${python[@]}"
+mypy --strict --ignore-missing-imports --cache-dir "${XDG_CACHE_HOME:-$HOME/.cache}/relume/mypy" "${python[@]}"
 biome lint --error-on-warnings collector/templates/live.js
 gofmt -d tests/services/go | diff /dev/null -
 go vet -C tests/services/go ./...

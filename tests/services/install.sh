@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what CI and the second tier of tests need: the Debian packages named below; through Maven the jars of Apache Kafka;
-# through micromamba conda-forge's SeaweedFS, Compose, Biome, and Python with polars and DuckDB; and through Go the programs in go/.
+# through micromamba conda-forge's SeaweedFS, Compose, Biome, PyTorch, and Python with polars and DuckDB; and through Go the programs in go/.
 # What is there already is left alone. Prints the folder of the jars.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -12,6 +12,7 @@ as_root=()
 
 missing=()
 for pair in lmp:lammps mpirun:openmpi-bin java:default-jre-headless mvn:maven shellcheck:shellcheck \
+    gmx:gromacs munged:munge slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client \
     ip:iproute2 openssl:openssl pkg-config:pkg-config chromium:chromium chromedriver:chromium-driver systemd-analyze:systemd; do
     PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
@@ -36,6 +37,24 @@ fi
     "${as_root[@]}" install -D -m 644 -t /usr/share/prometheus/alertmanager "$cache"/debian/usr/share/prometheus/alertmanager/*.tmpl
 }
 
+# Debian 12's CRIU is too old for today's kernels. That of Debian 13 is unpacked with its libraries, and runs on those.
+if [ ! -x "$cache/bin/criu" ]; then
+    state=$(mktemp -d)
+    mkdir -p "$state"/{lists,archives}/partial
+    touch "$state/status"
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > "$state/sources.list"
+    private=(-qq -o APT::Sandbox::User=root -o Debug::NoLocking=1 -o "Dir::State::Lists=$state/lists" -o "Dir::State::status=$state/status"
+        -o "Dir::Cache=$state" -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null)
+    apt-get "${private[@]}" update >&2
+    apt-get "${private[@]}" install -y --download-only --no-install-recommends criu >&2
+    for package in "$state"/archives/*.deb; do dpkg-deb -x "$package" "$cache/criu"; done
+    libraries=$(echo "$cache"/criu/usr/lib/*-linux-gnu)
+    printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$libraries"/ld-linux*.so.? "$libraries" "$cache/criu/usr/sbin/criu" > "$state/criu"
+    install "$state/criu" "$cache/bin/criu"
+    rm -rf "$state"
+fi
+
 # from_conda PROGRAM NAME PACKAGE...: links PROGRAM of the environment as NAME.
 from_conda() {
     [ ! -x "$cache/bin/$2" ] || return 0
@@ -48,6 +67,8 @@ from_conda weed weed seaweedfs
 from_conda docker-compose docker-compose docker-compose
 from_conda biome biome biome
 from_conda python python-for-history polars python-duckdb
+from_conda torchrun torchrun pytorch-cpu numpy ruff mypy
+ln -sf "$cache"/pytorch-cpu/bin/{ruff,mypy} "$cache/bin"
 
 command -v go > /dev/null || { echo "install Go, which builds the OpenTelemetry Collector" >&2; exit 1; }
 go build -C "$here/go" -buildvcs=false -o "$cache/bin/" ./... >&2

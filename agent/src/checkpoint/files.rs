@@ -42,6 +42,8 @@ pub struct SeenOpen {
 pub struct Evidence<'a> {
     pub(super) set: &'a Set,
     pub now: &'a Fingerprint,
+    /// Its format has found each of its files complete, so their sizes and their writers say nothing more.
+    pub is_sealed: bool,
     /// The last whole checkpoint before it.
     pub before: Option<&'a Fingerprint>,
     /// There is a whole checkpoint to fall back on.
@@ -64,9 +66,12 @@ pub struct Evidence<'a> {
 /// Judges a set while the job runs (`ending` is `None`), or once it has ended.
 pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdict {
     let torn = |reason: &str| Verdict::Torn(reason.to_owned());
-    let below =
-        |share: f64| it.before.is_some_and(|before| (it.now.bytes as f64) < share * before.bytes as f64);
-    let lacks_files = it.before.is_some_and(|before| it.now.files < before.files);
+    let below = |share: f64| {
+        !it.is_sealed && it.before.is_some_and(|before| (it.now.bytes as f64) < share * before.bytes as f64)
+    };
+    // A job that has gone on to its next save has fewer ranks than it had.
+    let lacks_files =
+        it.before.is_some_and(|before| it.now.files < before.files) && !(it.is_sealed && it.superseded);
     let is_half_overwritten = it.before.is_some_and(|before| {
         before.path == it.now.path
             && it.set.files.iter().any(|file| file.modified_nanos / 1000 <= before.modified_micros.into())
@@ -91,7 +96,7 @@ pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdi
     });
     // A writer may have finished just before the job died. It has if the set has since grown to the size of the one
     // before, and probably has if the save was a short one.
-    let caught_writing = it.seen_open.is_some_and(|seen| {
+    let caught_writing = it.seen_open.filter(|_| !it.is_sealed).is_some_and(|seen| {
         let has_usual_size = it.before.is_some_and(|before| before.bytes == it.now.bytes);
         it.now.bytes == seen.bytes || !(has_usual_size || (seen.looks == 1 && it.before.is_some()))
     });

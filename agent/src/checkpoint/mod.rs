@@ -4,13 +4,11 @@
 //! - The application's files are only ever read. One that is missing may be put back from the store.
 //! - What cannot be read is unknown: it is an error here, never a torn or a missing checkpoint.
 //! - A verdict holds for one [`Fingerprint`]; a set that changes is judged again.
-//!
-//! A format is one file, with a `group` and an `inspect` function.
 
 pub(crate) mod copier;
 mod files;
+pub(crate) mod formats;
 mod kept;
-mod lammps;
 mod listing;
 mod name;
 pub(crate) mod shelf;
@@ -25,7 +23,7 @@ use relume_store::fence::StoredSet;
 use serde::{Deserialize, Serialize};
 
 pub use listing::Unreadable;
-pub use tracker::{Choice, Ending, Report, Resume, Tracker};
+pub use tracker::{Choice, Ending, Found, Report, Resume, Tracker};
 
 /// Device and inode.
 pub type FileId = (u64, u64);

@@ -25,6 +25,7 @@ impl Folder {
         let spec = Checkpoint {
             format,
             paths: vec![glob.into()],
+            are_paths_guessed: false,
             request: None,
             interval: Interval::Never,
             settle: Duration::from_secs(1),

@@ -1,7 +1,7 @@
 //! The runners that are connected to an agent.
 //!
 //! Any local user may connect. A caller speaks only for jobs whose id carries the caller's uid, and its
-//! job's processes are the caller's own descendants.
+//! job's processes are the caller's descendants, and those of the same user's that it names as its Slurm tasks.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufReader};
@@ -14,11 +14,12 @@ use std::time::{Duration, Instant};
 use relume_protocol::command::{Confirmed, FromAgent, FromRunner};
 use relume_protocol::event::{ActionKind, Actor, Entry, What, json_line};
 use relume_protocol::id::JobId;
-use relume_protocol::sample::{JobSample, Phase};
+use relume_protocol::sample::{JobSample, Phase, ProcessKey};
 use rustix::net::SendFlags;
 
 use super::Node;
-use crate::sampler::Runners;
+use crate::sampler::procfs::Proc;
+use crate::sampler::{Runners, Tasks};
 use crate::socket::receive;
 
 const CONNECTIONS_PER_USER: usize = 256;
@@ -30,6 +31,7 @@ struct Runner {
     pid: u32,
     line: Arc<Line>,
     status: Option<(JobSample, Instant)>,
+    tasks: Vec<ProcessKey>,
 }
 
 #[derive(Default)]
@@ -49,6 +51,11 @@ impl Attached {
             runners.iter().map(|(id, runner)| (runner.pid, id.clone())).collect(),
             runners.values().filter_map(|runner| runner.status.as_ref().map(sample)).collect(),
         )
+    }
+
+    pub fn tasks(&self) -> Tasks {
+        let runners = crate::lock(&self.runners);
+        runners.iter().flat_map(|(id, runner)| runner.tasks.iter().map(|&task| (task, id.clone()))).collect()
     }
 
     pub fn deliver(&self, job: &JobId, message: &FromAgent) {
@@ -106,7 +113,7 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
     }
     line.send(&FromAgent::Welcome { node: node.name.clone(), interval: node.interval });
     crate::lock(&node.attached.runners)
-        .insert(job_id.clone(), Runner { pid, line: line.clone(), status: None });
+        .insert(job_id.clone(), Runner { pid, line: line.clone(), status: None, tasks: Vec::new() });
 
     let (entries, queued) = sync_channel(QUEUED_ENTRIES);
     std::thread::scope(|scope| {
@@ -119,6 +126,12 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
                         runner.status = Some((job, Instant::now()));
                     }
                 }
+                FromRunner::Tasks(pids) => {
+                    let tasks = owned_by(uid, &pids);
+                    if let Some(runner) = crate::lock(&node.attached.runners).get_mut(&job_id) {
+                        runner.tasks = tasks;
+                    }
+                }
                 FromRunner::Entry(entry) if may_say(uid, &entry) => drop(entries.send(entry)),
                 _ => tracing::warn!(%job_id, "skipping a message that this runner may not send"),
             }
@@ -126,6 +139,12 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
         drop(entries);
         crate::lock(&node.attached.runners).retain(|_, runner| !Arc::ptr_eq(&runner.line, line));
     });
+}
+
+fn owned_by(uid: u32, pids: &[u32]) -> Vec<ProcessKey> {
+    let mut proc = Proc::host();
+    let key = |&pid: &u32| Some((pid, proc.stat(pid)?.start_ticks)).filter(|_| proc.owner(pid) == Some(uid));
+    pids.iter().filter_map(key).collect()
 }
 
 /// A runner also delivers what the user's earlier job in the same folder could not.
@@ -139,6 +158,7 @@ fn may_say(uid: u32, entry: &Entry) -> bool {
         | What::CheckpointRejected { .. }
         | What::CheckpointStored { .. }
         | What::PlacementEnded { .. }
+        | What::JobRequeued { .. }
         | What::JobFinished { .. }
         | What::Unknown => true,
         What::ActionStarted(action) => {

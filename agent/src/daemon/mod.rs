@@ -19,14 +19,17 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use relume_bus::{Bus, BusError, Receipt, Received, Start, Subscription, Topic};
 use relume_protocol::command::{Duty, Expiry, FromAgent, ToAgent};
+use relume_protocol::config;
 use relume_protocol::event::json_line;
 use relume_protocol::health::{Counts, Facts, NodeReport, REPORT_EVERY, Refusal};
 use relume_protocol::id::{self, NodeName};
 use relume_store::Access;
 
 use crate::peer::Peers;
+use crate::sampler::gpu::Gpus;
 use crate::sampler::procfs::Proc;
 use crate::sampler::{Sampler, Scope, facts};
+use crate::slurm::drain::Drainer;
 use crate::spool::Spool;
 use attached::Attached;
 use frames::Shipper;
@@ -46,6 +49,7 @@ pub struct Site {
     /// `None` for a bus that cannot fail.
     pub spool_bytes: Option<u64>,
     pub peer_socket: Option<(UdpSocket, SocketAddr)>,
+    pub gpu: config::Gpu,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +74,7 @@ struct Node {
     outbox: Outbox,
     slots: Option<Slots>,
     peers: Option<Arc<Peers>>,
+    drainer: Option<Drainer>,
     counts: Mutex<Counts>,
 }
 
@@ -101,6 +106,9 @@ impl Agent {
         let peer_socket = site.as_mut().and_then(|site| site.peer_socket.take());
         let node = Arc::new(Node {
             peers: peer_socket.map(|socket| Peers::start(socket, name.clone(), run, bus.key().clone())),
+            drainer: site
+                .as_ref()
+                .map(|site| Drainer::start(name.clone(), site.state.join("drained-in-slurm"))),
             outbox: Outbox::new(event_spool, &name, run),
             name,
             interval,
@@ -113,7 +121,8 @@ impl Agent {
         });
         let (stop, stopping) = channel();
         let shipper = Shipper::start(node.bus.clone(), node.name.clone(), frame_spool);
-        let sampling = node.spawn("sampler", move |node| node.sample(scope, shipper, &stopping));
+        let gpus = Gpus::start(interval, site.map(|site| site.gpu).unwrap_or_default());
+        let sampling = node.spawn("sampler", move |node| node.sample(scope, &gpus, shipper, &stopping));
         node.spawn("events", |node| node.outbox.send(&node.bus, &node.name));
         slots::adopt(&node);
         node.spawn("commands", move |node| node.obey(commands));
@@ -162,15 +171,17 @@ impl Node {
         crate::spawn(name, move || work(&node))
     }
 
-    fn sample(&self, scope: Scope, mut shipper: Shipper, stopping: &Receiver<()>) {
+    fn sample(&self, scope: Scope, gpus: &Gpus, mut shipper: Shipper, stopping: &Receiver<()>) {
         let mut sampler = Sampler::new(Proc::host(), scope, self.name.clone(), self.run, self.interval);
         let mut due = Instant::now();
         while stopping.recv_timeout(due.saturating_duration_since(Instant::now()))
             == Err(RecvTimeoutError::Timeout)
         {
             let (runners, jobs) = self.attached.jobs(self.interval);
-            let (bytes, dropped) =
-                shipper.ship(sampler.sample(Timestamp::now(), self.started.elapsed(), &runners, jobs));
+            sampler.adopt(self.attached.tasks());
+            let mut sample = sampler.sample(Timestamp::now(), self.started.elapsed(), &runners, jobs);
+            gpus.describe(&mut sample);
+            let (bytes, dropped) = shipper.ship(sample);
             let mut counts = crate::lock(&self.counts);
             (counts.spool_bytes, counts.spool_dropped) = (bytes, dropped);
             // After a pause, samples resume at their usual distance and do not catch up in a burst.
@@ -203,6 +214,9 @@ impl Node {
                 Ok(ToAgent::Duty { duty: Duty::Watch(peers), .. }) => {
                     self.peers.iter().for_each(|it| it.assign(peers.clone()))
                 }
+                Ok(ToAgent::Duty { duty: Duty::Drain(reason), .. }) => {
+                    self.drainer.iter().for_each(|drainer| drainer.wish(reason.clone()))
+                }
                 Err(refusal) => {
                     tracing::warn!("refusing a command that is {refusal}");
                     *crate::lock(&self.counts).refused.entry(refusal).or_default() += 1;
@@ -231,6 +245,7 @@ impl Node {
                 peers: self.peers.as_ref().map(|peers| peers.tick(now)).unwrap_or_default(),
                 counts: crate::lock(&self.counts).clone(),
                 facts: facts.clone(),
+                slurm_drain: self.drainer.as_ref().map(Drainer::state),
             };
             if last.as_ref().is_none_or(|receipt| receipt.wait(Duration::ZERO).is_some()) {
                 last = Some(self.bus.post(Topic::Health, self.name.as_str(), &json_line(&report)));

@@ -65,9 +65,10 @@ impl Progress {
             self.has_written = true;
             self.is_buffered = self.spec.log.is_some() && seen.ends_in_mid_line;
         }
-        match seen.step {
+        let output_counts = (self.spec.pattern.is_none() || self.spec.is_pattern_guessed) && !self.notifies;
+        match seen.step.filter(|&step| self.step != Some(step)) {
             Some(step) => self.reach(step),
-            None if seen.bytes > 0 && self.spec.pattern.is_none() && !self.notifies => self.advance(false),
+            None if seen.bytes > 0 && output_counts => self.advance(false),
             None => {}
         }
     }
@@ -153,6 +154,7 @@ mod tests {
         Progress::new(&job_file::Progress {
             log: log.map(Into::into),
             pattern: pattern.map(|pattern| pattern.parse().unwrap()),
+            is_pattern_guessed: false,
             total: None,
             stall_after: Some(5 * SECOND),
             start_within: Some(600 * SECOND),

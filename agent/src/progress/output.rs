@@ -15,6 +15,16 @@ use rustix::termios;
 use super::Scanner;
 use crate::wake::Wake;
 
+/// Programs hold their output back in blocks unless it goes to a terminal.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Channel {
+    /// A terminal where relume has one.
+    LikeOurs,
+    /// The same, and for standard output in any case.
+    LineByLine,
+    Pipes,
+}
+
 pub struct Output {
     finishes: Vec<Wake>,
     /// Each pump holds a clone for as long as it runs.
@@ -23,18 +33,19 @@ pub struct Output {
 }
 
 impl Output {
-    /// Sets the command's standard output and error. Programs hold their output back in blocks unless it goes to a
-    /// terminal, so the job gets one where relume has one, and for its standard output if `line_by_line`.
-    pub fn connect(command: &mut Command, scanner: &Scanner, line_by_line: bool) -> io::Result<Self> {
+    /// Sets the command's standard output and error.
+    pub fn connect(command: &mut Command, scanner: &Scanner, kind: Channel) -> io::Result<Self> {
         let (running, all_done) = channel();
         let mut output = Self { finishes: Vec::new(), running, all_done };
         let (stdout, stderr) = (rustix::stdio::stdout(), rustix::stdio::stderr());
-        let job_stdout = output.pump_to(stdout, scanner, line_by_line)?;
+        let is_terminal = |sink: BorrowedFd| kind != Channel::Pipes && sink.is_terminal();
+        let job_stdout =
+            output.pump_to(stdout, scanner, kind == Channel::LineByLine || is_terminal(stdout))?;
         // Two channels into one file would mix up the order of its lines.
         let job_stderr = if is_same_file(stdout, stderr) {
             job_stdout.try_clone()?
         } else {
-            output.pump_to(stderr, scanner, false)?
+            output.pump_to(stderr, scanner, is_terminal(stderr))?
         };
         command.stdout(job_stdout).stderr(job_stderr);
         Ok(output)
@@ -47,7 +58,7 @@ impl Output {
         scanner: &Scanner,
         as_terminal: bool,
     ) -> io::Result<OwnedFd> {
-        let (ours, theirs) = match (as_terminal || sink.is_terminal()).then(|| terminal(sink)) {
+        let (ours, theirs) = match as_terminal.then(|| terminal(sink)) {
             Some(Ok(ends)) => ends,
             _ => rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?,
         };

@@ -7,13 +7,16 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use relume_protocol::event::{JobRef, Reason};
-use relume_protocol::job_file::{Format, Job, RequestBy};
+use relume_protocol::job_file::{Format, Job, Request, RequestBy};
 use relume_protocol::signal;
 
 use super::family::{Family, Member};
+use super::steps::{self, Steps};
+use crate::checkpoint::formats;
+use crate::criu;
 use crate::progress::log::Log;
 use crate::progress::notify::{Notice, Socket};
-use crate::progress::output::Output;
+use crate::progress::output::{Channel, Output};
 use crate::progress::{Progress, Scanner};
 use crate::sampler::procfs::Proc;
 
@@ -24,6 +27,8 @@ pub struct Attempt {
     pub pid: u32,
     /// It is in relume's process group, so the terminal's signals reach it directly.
     pub shares_terminal: bool,
+    /// Its first process is CRIU's cradle, and the job a session below that.
+    is_cradled: bool,
     pub progress: Progress,
     pub scanner: Scanner,
     /// The request command that is running.
@@ -39,6 +44,7 @@ impl Attempt {
         job: &Job,
         about: &JobRef,
         resume: Option<&Path>,
+        steps: Option<&mut Steps>,
         tick: Duration,
         tell: impl Fn(Notice) + Send + 'static,
     ) -> io::Result<Self> {
@@ -48,29 +54,42 @@ impl Attempt {
             ("RELUME_ATTEMPT", about.attempt.to_string()),
         ];
         environment.extend(resume.map(|path| ("RELUME_CHECKPOINT", path.display().to_string())));
-        let socket = Socket::open(tell)
-            .inspect_err(|error| tracing::warn!("the job gets no notify socket: {error}"))
-            .ok();
+        environment.extend(steps.map(|steps| (steps::MARK, steps.attempt_started(about))));
+        // A restored job would look for the socket of its first attempt.
+        let is_cradled = job.format() == Format::Criu;
+        let socket = (!is_cradled).then(|| Socket::open(tell)).and_then(|socket| {
+            socket.inspect_err(|error| tracing::warn!("the job gets no notify socket: {error}")).ok()
+        });
         environment
             .extend(socket.as_ref().map(|socket| ("NOTIFY_SOCKET", socket.path().display().to_string())));
 
-        let words = job.command_from(resume.map(|path| as_argument(job, path)).as_deref());
+        let words = match resume {
+            _ if is_cradled => criu::attempt_command(&job.command, resume),
+            Some(path) => formats::resume_command(job, path),
+            None => job.command.clone(),
+        };
         let mut command = command(job, &words, &environment);
         // Only the foreground group may read the terminal.
-        let shares_terminal = io::stdin().is_terminal();
+        let shares_terminal = io::stdin().is_terminal() && !is_cradled;
         if !shares_terminal {
             command.process_group(0);
         }
         let scanner = Scanner::new(job.progress.pattern.clone());
-        let (output, log) = match &job.progress.log {
-            Some(log) => (None, Some(Log::follow(job.folder.join(log), scanner.clone(), tick))),
-            None => {
-                (Some(Output::connect(&mut command, &scanner, job.progress.stall_after.is_some())?), None)
-            }
+        let log =
+            job.progress.log.as_ref().map(|log| Log::follow(job.folder.join(log), scanner.clone(), tick));
+        let line_by_line =
+            if job.progress.stall_after.is_some() { Channel::LineByLine } else { Channel::LikeOurs };
+        // CRIU can put a new pipe in the place of an old one, and cannot do so for a terminal.
+        let output = match (is_cradled, &log) {
+            (true, Some(_)) => Some(Output::connect(&mut command, &Scanner::new(None), Channel::Pipes)?),
+            (true, None) => Some(Output::connect(&mut command, &scanner, Channel::Pipes)?),
+            (false, Some(_)) => None,
+            (false, None) => Some(Output::connect(&mut command, &scanner, line_by_line)?),
         };
         Ok(Self {
             pid: command.spawn()?.id(),
             shares_terminal,
+            is_cradled,
             progress: Progress::new(&job.progress),
             scanner,
             requester: None,
@@ -93,7 +112,7 @@ impl Attempt {
     pub fn is_in_group(&self, member: &Member) -> bool {
         let group =
             if self.shares_terminal { rustix::process::getpgrp().as_raw_pid() as u32 } else { self.pid };
-        member.stat.group == group || member.pid == self.pid
+        member.stat.group == group || member.pid == self.pid || self.is_cradled
     }
 
     pub fn signal_command(&self, signal: i32) {
@@ -102,14 +121,16 @@ impl Attempt {
         }
     }
 
-    /// `count` numbers the job's requests, for commands that need a new value each time.
+    /// `count` numbers the job's requests, for commands that need a new value each time. The attempt is to end after
+    /// the save if `stops`.
     pub fn request(
         &mut self,
         job: &Job,
-        family: &Family,
-        by: &RequestBy,
+        (family, steps): (&Family, Option<&Steps>),
         count: u64,
+        stops: bool,
     ) -> Result<(), NotRequested> {
+        let Some(Request { by, .. }) = job.request() else { return Ok(()) };
         let failed = |error: io::Error| {
             NotRequested(Reason::NoRequest, format!("the request cannot be made: {error}"))
         };
@@ -126,16 +147,21 @@ impl Attempt {
                         format!("no process of the job has a rank for {name}"),
                     ));
                 }
+                // A signal for a command that is not `srun` is for that process alone.
+                let is_for_tasks = addressees.iter().any(|member| member.pid != self.pid);
+                let addressees = match steps.filter(|_| is_for_tasks) {
+                    Some(steps) => steps.signal(family, addressees, *number),
+                    None => addressees,
+                };
                 addressees.iter().for_each(|member| member.signal(*number));
             }
-            RequestBy::Command(_) if self.requester.is_some() => {
+            RequestBy::Command(_) | RequestBy::Dump(_) if self.requester.is_some() => {
                 return Err(NotRequested(Reason::Busy, "the last request command is still running".into()));
             }
-            RequestBy::Command(words) => {
-                let mut command = command(job, words, &self.environment);
-                command.env("RELUME_PID", self.pid.to_string()).env("RELUME_REQUEST", count.to_string());
-                self.requester =
-                    Some(command.stdin(Stdio::null()).stdout(io::stderr()).spawn().map_err(failed)?.id());
+            RequestBy::Command(words) => self.run_requester(job, words, count).map_err(failed)?,
+            RequestBy::Dump(folder) => {
+                let words = criu::dump_command(&job.folder.join(folder), self.pid, stops);
+                self.run_requester(job, &words, count).map_err(failed)?
             }
             RequestBy::File(path) => match std::fs::File::create_new(job.folder.join(path)) {
                 Ok(_) => self.request_file = Some(job.folder.join(path)),
@@ -143,6 +169,13 @@ impl Attempt {
                 Err(error) => return Err(failed(error)),
             },
         }
+        Ok(())
+    }
+
+    fn run_requester(&mut self, job: &Job, words: &[String], count: u64) -> io::Result<()> {
+        let mut command = command(job, words, &self.environment);
+        command.env("RELUME_PID", self.pid.to_string()).env("RELUME_REQUEST", count.to_string());
+        self.requester = Some(command.stdin(Stdio::null()).stdout(io::stderr()).spawn()?.id());
         Ok(())
     }
 
@@ -166,10 +199,4 @@ fn command(job: &Job, words: &[String], environment: &[(&'static str, String)]) 
     command.arg0(&words[0]).args(&words[1..]).current_dir(&job.folder).env("PWD", &job.folder);
     command.env_remove("RELUME_CHECKPOINT").envs(environment.iter().map(|(name, value)| (name, value)));
     command
-}
-
-/// LAMMPS splits a path at spaces and reads `%` and `*` in it, so it gets no more of one than it needs.
-fn as_argument(job: &Job, path: &Path) -> String {
-    let is_lammps = job.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.format == Format::Lammps);
-    path.strip_prefix(&job.folder).ok().filter(|_| is_lammps).unwrap_or(path).display().to_string()
 }

@@ -1,11 +1,13 @@
 //! The processes of the current attempt.
 //!
 //! The runner is their subreaper, so none can leave by forking twice: they are exactly its descendants, less those
-//! that it had before it started the job, such as the `tee` of a shell's process substitution.
+//! that it had before it started the job, such as the `tee` of a shell's process substitution. Under Slurm,
+//! the tasks that it has adopted count as its children.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,7 @@ use relume_protocol::sample::ProcessKey;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use super::steps::is_srun;
 use crate::checkpoint::FileId;
 use crate::sampler::environ::{self, Environs};
 use crate::sampler::procfs::{Proc, Stat, fields};
@@ -30,11 +33,15 @@ pub struct Member {
     pub stat: Stat,
 }
 
-#[derive(Clone)]
-pub struct Family {
+#[derive(Clone, Default)]
+pub struct Family(Arc<Mutex<Known>>);
+
+#[derive(Default)]
+struct Known {
     strangers: HashSet<ProcessKey>,
     /// Pids with their inodes in /proc. No process becomes our descendant later, so these are not read again.
-    outsiders: Arc<Mutex<HashSet<(u32, u64)>>>,
+    outsiders: HashSet<(u32, u64)>,
+    tasks: HashSet<ProcessKey>,
 }
 
 fn everyone() -> Vec<Member> {
@@ -53,26 +60,74 @@ fn descendants(children: &mut HashMap<u32, Vec<Member>>, mut parents: Vec<u32>) 
     found
 }
 
+/// These processes and all that descend from them, parents first.
+pub fn with_descendants(mut members: Vec<Member>) -> Vec<Member> {
+    let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
+    let roots: Vec<u32> = members.iter().map(|member| member.pid).collect();
+    for member in everyone().into_iter().filter(|member| !roots.contains(&member.pid)) {
+        children.entry(member.stat.parent).or_default().push(member);
+    }
+    members.extend(descendants(&mut children, roots));
+    members
+}
+
 impl Family {
     pub fn found() -> io::Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        let mut family = Self { strangers: HashSet::new(), outsiders: Arc::default() };
-        family.strangers =
-            family.members().iter().map(|member| (member.pid, member.stat.start_ticks)).collect();
+        let family = Self::default();
+        let strangers = family.members().iter().map(Member::key).collect();
+        crate::lock(&family.0).strangers = strangers;
         Ok(family)
+    }
+
+    /// Starts a child that is no part of the job.
+    pub fn spawn_stranger(&self, command: &mut Command) -> io::Result<Child> {
+        let (mut known, mut proc) = (crate::lock(&self.0), Proc::host());
+        let child = command.spawn()?;
+        known.strangers.retain(|&(pid, start)| proc.stat(pid).is_some_and(|stat| stat.start_ticks == start));
+        known.strangers.extend(proc.stat(child.id()).map(|stat| (child.id(), stat.start_ticks)));
+        Ok(child)
+    }
+
+    /// Takes in this user's children of `slurmstepd` that have this variable. Returns their pids, if they have changed.
+    pub fn adopt_tasks(&self, name: &'static str, value: &str) -> Option<Vec<u32>> {
+        let mut members = everyone();
+        let daemons: HashSet<u32> =
+            members.iter().filter(|it| it.stat.name == "slurmstepd").map(|it| it.pid).collect();
+        members.retain(|member| daemons.contains(&member.stat.parent));
+        let tasks = marked(members, rustix::process::geteuid().as_raw(), name, value);
+        let keys: HashSet<_> = tasks.iter().map(Member::key).collect();
+        let mut known = crate::lock(&self.0);
+        if keys.is_subset(&known.tasks) {
+            return None;
+        }
+        (known.tasks, known.outsiders) = (keys, HashSet::new());
+        Some(tasks.iter().map(|task| task.pid).collect())
+    }
+
+    /// The adopted tasks, and their descendants.
+    pub fn in_steps(&self) -> Vec<Member> {
+        let mut members = self.members();
+        let (known, mut pids) = (crate::lock(&self.0), HashSet::new());
+        members.retain(|it| {
+            (known.tasks.contains(&it.key()) || pids.contains(&it.stat.parent)) && pids.insert(it.pid)
+        });
+        members
     }
 
     /// Parents come before their children. Zombies are among them until they are reaped.
     pub fn members(&self) -> Vec<Member> {
         let mut proc = Proc::host();
-        let mut outsiders = crate::lock(&self.outsiders);
+        let Known { strangers, outsiders, tasks } = &mut *crate::lock(&self.0);
         let (known, unknown): (Vec<_>, Vec<_>) =
             proc.numbered_inodes("").partition(|it| outsiders.contains(it));
         let mut inodes: HashMap<u32, u64> = unknown.into_iter().collect();
         let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
         for member in inodes.keys().filter_map(|&pid| Some(Member { pid, stat: proc.stat(pid)? })) {
-            if !self.strangers.contains(&(member.pid, member.stat.start_ticks)) {
-                children.entry(member.stat.parent).or_default().push(member);
+            if !strangers.contains(&member.key()) {
+                let parent =
+                    if tasks.contains(&member.key()) { std::process::id() } else { member.stat.parent };
+                children.entry(parent).or_default().push(member);
             }
         }
         let members = descendants(&mut children, vec![std::process::id()]);
@@ -111,7 +166,8 @@ impl Family {
     pub fn addressees(&self, root: u32, to: Target) -> Vec<Member> {
         let mut members = self.members();
         members.retain(|member| member.stat.state != b'Z');
-        if to == Target::Command {
+        // `srun` would pass the signal on to tasks that may have no handler.
+        if to == Target::Command && !members.iter().any(|member| member.pid == root && is_srun(member)) {
             members.retain(|member| member.pid == root);
             return members;
         }
@@ -144,10 +200,14 @@ pub fn end_orphans(uid: u32, name: &'static str, value: &str) -> Result<(), u32>
 }
 
 fn orphans(uid: u32, name: &'static str, value: &str) -> Vec<Member> {
-    let mut members = everyone();
-    let is_the_users =
-        |pid: u32| std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == uid);
-    members.retain(|member| member.pid != std::process::id() && is_the_users(member.pid));
+    // A process that CRIU restored has the variables of its first attempt, and its cradle those of this one.
+    let mut members = with_descendants(marked(everyone(), uid, name, value));
+    members.retain(|member| member.is_of(uid) && member.stat.state != b'Z');
+    members
+}
+
+fn marked(mut members: Vec<Member>, uid: u32, name: &'static str, value: &str) -> Vec<Member> {
+    members.retain(|member| member.is_of(uid));
     let value = value.to_owned();
     let is_the_jobs = move |text: &[u8]| environ::variable(text, name) == Some(value.as_bytes());
     let answers =
@@ -157,6 +217,16 @@ fn orphans(uid: u32, name: &'static str, value: &str) -> Vec<Member> {
 }
 
 impl Member {
+    fn key(&self) -> ProcessKey {
+        (self.pid, self.stat.start_ticks)
+    }
+
+    /// Whether it is this user's, and not the caller.
+    fn is_of(&self, uid: u32) -> bool {
+        let folder = std::fs::metadata(format!("/proc/{}", self.pid));
+        self.pid != std::process::id() && folder.is_ok_and(|folder| folder.uid() == uid)
+    }
+
     /// Whether the process catches the signal, or blocks it as one does to wait for it.
     pub fn handles(&self, signal: i32) -> bool {
         let mut proc = Proc::host();

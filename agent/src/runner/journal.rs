@@ -15,6 +15,7 @@ use relume_protocol::event::{Entry, Outcome, What, json_line};
 use relume_protocol::id::JobId;
 use serde::{Deserialize, Serialize};
 
+use super::life::Batch;
 use crate::checkpoint::{Fingerprint, Standing};
 
 const FILE_NAME: &str = "journal.jsonl";
@@ -61,12 +62,21 @@ pub struct Past {
     pub attempts: u32,
     /// How the last run ended. `None` if its runner is alive, or was killed.
     pub outcome: Option<Outcome>,
+    /// The Slurm job of its last attempt.
+    pub slurm_job: Option<u32>,
+    /// What the last run handed on, if it ended in a requeue.
+    pub requeued: Option<Batch>,
     pub standings: Vec<(Fingerprint, Standing)>,
     /// Of earlier jobs too.
     pub unconfirmed: Vec<Entry>,
 }
 
 impl Past {
+    /// How the checkpoints that no run has judged were left.
+    pub fn was_killed(&self) -> bool {
+        self.attempts > 0 && self.outcome.is_none() && self.requeued.is_none()
+    }
+
     fn apply(&mut self, record: Record) {
         match record {
             Record::Job { id, state, starts_over, .. } => {
@@ -76,8 +86,13 @@ impl Past {
             }
             Record::Entry(entry) => {
                 match (&entry.event.what, &entry.event.about) {
-                    (What::AttemptStarted { .. }, Some(about)) => {
-                        (self.attempts, self.outcome) = (about.attempt, None)
+                    (What::AttemptStarted { slurm_job, .. }, Some(about)) => {
+                        (self.attempts, self.outcome) = (about.attempt, None);
+                        (self.slurm_job, self.requeued) = (*slurm_job, None);
+                    }
+                    (What::JobRequeued { futile, save_ms, .. }, _) => {
+                        let save_time = save_ms.map(Duration::from_millis);
+                        self.requeued = Some(Batch { futile: *futile, save_time, ..Batch::default() });
                     }
                     (What::JobFinished { outcome, .. }, _) => self.outcome = Some(*outcome),
                     _ => {}

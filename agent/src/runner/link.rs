@@ -51,6 +51,7 @@ impl Connection {
 enum Work {
     /// There is a new status in the slot.
     Status,
+    Tasks(Vec<u32>),
     Entry(Box<Entry>),
     Confirmed(Confirmed),
     /// The agent has closed the connection with this number. A runner that has no more to say would not notice.
@@ -71,8 +72,14 @@ impl Link {
     ) -> Self {
         let (work, inbox) = channel();
         let link = Self { work: work.clone(), status: Arc::default() };
-        let writer =
-            Writer { job_id, work, status: link.status.clone(), unconfirmed: Vec::new(), connections: 0 };
+        let writer = Writer {
+            job_id,
+            work,
+            status: link.status.clone(),
+            unconfirmed: Vec::new(),
+            tasks: Vec::new(),
+            connections: 0,
+        };
         crate::spawn("link", move || writer.run(connection, &inbox, tell));
         link
     }
@@ -81,6 +88,10 @@ impl Link {
         if crate::lock(&self.status).replace(status).is_none() {
             let _ = self.work.send(Work::Status);
         }
+    }
+
+    pub fn send_tasks(&self, pids: Vec<u32>) {
+        let _ = self.work.send(Work::Tasks(pids));
     }
 
     pub fn send_entry(&self, entry: Entry) {
@@ -93,6 +104,7 @@ struct Writer {
     work: Sender<Work>,
     status: Arc<Mutex<Option<JobSample>>>,
     unconfirmed: Vec<Entry>,
+    tasks: Vec<u32>,
     connections: u64,
 }
 
@@ -145,6 +157,7 @@ impl Writer {
         });
 
         let mut outgoing: Vec<_> = self.unconfirmed.iter().cloned().map(FromRunner::Entry).collect();
+        outgoing.extend((!self.tasks.is_empty()).then(|| FromRunner::Tasks(self.tasks.clone())));
         loop {
             if let Err(error) =
                 outgoing.drain(..).try_for_each(|message| stream.write_all(&json_line(&message)))
@@ -164,6 +177,10 @@ impl Writer {
         match work {
             Work::Closed(_) => None,
             Work::Status => crate::lock(&self.status).take().map(FromRunner::Status),
+            Work::Tasks(pids) => {
+                self.tasks.clone_from(&pids);
+                Some(FromRunner::Tasks(pids))
+            }
             Work::Entry(entry) => {
                 self.unconfirmed.push((*entry).clone());
                 Some(FromRunner::Entry(*entry))

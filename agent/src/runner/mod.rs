@@ -2,6 +2,7 @@
 //! alive. [`life`] decides, and `shell` does.
 
 mod attempt;
+mod clerk;
 pub(crate) mod family;
 pub mod journal;
 mod keeper;
@@ -9,8 +10,10 @@ pub mod life;
 mod link;
 pub mod placed;
 mod recorder;
+pub mod rehearsal;
 mod shell;
 mod signals;
+mod steps;
 mod user;
 pub mod wishes;
 
@@ -20,12 +23,14 @@ use std::sync::Arc;
 
 use relume_protocol::event::{Event, Outcome};
 use relume_protocol::id::{self, JobId, is_name_char};
-use relume_protocol::job_file::Job;
+use relume_protocol::job_file::{Format, Job};
 
-use crate::checkpoint::{Report, Tracker, Unreadable};
+use crate::checkpoint::{Choice, Ending, Found, Report, Tracker, Unreadable};
 use crate::custody::Custody;
+use crate::slurm::Allocation;
 use journal::{Journal, JournalError, Past, Record};
 pub use link::Connection;
+pub(crate) use placed::close_inherited;
 pub use user::User;
 
 /// Where a run begins.
@@ -47,6 +52,13 @@ pub enum RunnerError {
     From { path: PathBuf, cause: String },
     #[error("process {0} of an earlier run of this job does not end; run the job again once it has")]
     Orphan(u32),
+    #[error("{0}")]
+    Criu(String),
+    #[error(
+        "there are checkpoints in both {0:?} and {1:?}, and none is known to be this job's; give checkpoint.path, \
+         name one with --from, or start over with --fresh"
+    )]
+    Ambiguous(PathBuf, PathBuf),
     #[error("cannot set up the runner: {0}")]
     Io(#[from] io::Error),
 }
@@ -68,6 +80,29 @@ pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
     job.folder.join(".relume").join(name)
 }
 
+/// What the job's globs match, and where `relume run` would resume. It writes nothing.
+pub fn survey(job: &Job, state: &Path) -> Result<(Vec<Found>, Choice), RunnerError> {
+    let Some(spec) = &job.checkpoint else { return Ok(Default::default()) };
+    let past = journal::peek(state);
+    let ending = if past.was_killed() { Ending::Abrupt } else { Ending::Unobserved };
+    let (found, choice) = Tracker::new(spec, &job.folder, state, &past.standings).survey(ending)?;
+    let mut folders = found.iter().filter(|it| it.objection.is_none()).filter_map(|it| it.path.parent());
+    if spec.are_paths_guessed
+        && past.attempts == 0
+        && let Some(first) = folders.next()
+        && let Some(other) = folders.find(|other| *other != first)
+    {
+        return Err(RunnerError::Ambiguous(first.to_owned(), other.to_owned()));
+    }
+    Ok((found, if past.outcome == Some(Outcome::Succeeded) { Choice::default() } else { choice }))
+}
+
+/// Whether this host has what the job's format needs. Gives CRIU's version, if that is the one.
+pub fn check_host(job: &Job) -> Result<Option<String>, RunnerError> {
+    let trial = || crate::criu::trial(job.environment.as_ref()).map_err(RunnerError::Criu);
+    (job.format() == Format::Criu).then(trial).transpose()
+}
+
 /// A job whose state folder is open and locked, and that is ready to start.
 pub struct Runner {
     job: Job,
@@ -78,10 +113,15 @@ pub struct Runner {
     state: PathBuf,
     /// Of a submitted job.
     placed: Option<(life::Placed, Arc<Custody>)>,
+    allocation: Option<Allocation>,
 }
 
 impl Runner {
     pub fn open(job: Job, state: &Path, begin: &Begin) -> Result<Self, RunnerError> {
+        check_host(&job)?;
+        if *begin == Begin::Resume && job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed) {
+            survey(&job, state)?;
+        }
         let (mut journal, mut past) = Journal::open(state)?;
         let state = state.canonicalize()?;
         let uid = rustix::process::geteuid().as_raw();
@@ -130,7 +170,12 @@ impl Runner {
             }
         }
         journal.sync().map_err(|cause| JournalError::Io { path: state.clone(), cause })?;
-        Ok(Self { job, id, journal, past, tracker, state, placed: None })
+        Ok(Self { job, id, journal, past, tracker, state, placed: None, allocation: None })
+    }
+
+    /// The job runs in this Slurm job, which is requeued as `slurm_requeue` says.
+    pub fn within(self, allocation: Option<Allocation>) -> Self {
+        Self { allocation, ..self }
     }
 
     pub fn id(&self) -> &JobId {

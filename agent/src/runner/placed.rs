@@ -76,6 +76,7 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     let job = Job::from_text(&submission.path, &submission.text)
         .map_err(|error| format!("{:?}: {}", error.path, error.problem))?;
     let job = Job { environment: Some(submission.environment), ..job };
+    super::check_host(&job)?;
 
     let path = output_path(&job.folder, &id);
     let output = OpenOptions::new()
@@ -132,7 +133,7 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
         Arc::new(Custody::new(store, placement, fence)),
     );
     let folder = job.folder.clone();
-    Runner { job, id, journal, past, tracker, state, placed: Some(placed) }.run(
+    Runner { job, id, journal, past, tracker, state, placed: Some(placed), allocation: None }.run(
         connection,
         false,
         |event| witness(event, &folder),
@@ -141,7 +142,7 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
 }
 
 /// Whatever the agent or its libraries left open, such as a connection to Kafka, must not reach the user.
-fn close_inherited() -> std::io::Result<()> {
+pub(crate) fn close_inherited() -> std::io::Result<()> {
     let names: Vec<_> = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name()).collect();
     for descriptor in
         names.iter().filter_map(|name| name.to_str()?.parse().ok()).filter(|&descriptor| descriptor > 2)

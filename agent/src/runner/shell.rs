@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use relume_protocol::command::{FromAgent, Wish};
-use relume_protocol::event::{Event, JobRef, What};
+use relume_protocol::event::{Event, JobRef, Reason, What};
 use relume_protocol::id::{self, JobId};
 use relume_protocol::job_file::Job;
 use relume_protocol::sample::{JobSample, Phase};
@@ -18,11 +18,12 @@ use rustix::process::WaitOptions;
 use super::attempt::{Attempt, NotRequested};
 use super::family::Family;
 use super::journal::Record;
-use super::life::{Effect, Exit, Input, Life, Observation, Settings};
+use super::life::{Batch, Effect, Exit, Input, Life, Observation, REQUEUED_STATUS, Settings};
 use super::link::{Connection, Link};
 use super::recorder::Recorder;
 use super::signals::{self, Caught};
-use super::{Runner, keeper, wishes};
+use super::steps::Steps;
+use super::{Runner, clerk, keeper, wishes};
 use crate::checkpoint::copier::{Copied, Copier};
 use crate::checkpoint::shelf::Shelf;
 use crate::checkpoint::watcher::{Activity, Ask, Told, Watcher};
@@ -62,6 +63,8 @@ struct Shell<W> {
     attempt: Option<Attempt>,
     watcher: Option<Watcher>,
     placement: Option<Placement>,
+    /// Inside a Slurm job.
+    steps: Option<Steps>,
     recorder: Recorder<W>,
     messages: Sender<Message>,
     observed_at: Instant,
@@ -72,11 +75,29 @@ struct Shell<W> {
 }
 
 pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut(&Event)) -> io::Result<u8> {
-    let Runner { job, id, journal, past, tracker, state, placed } = runner;
+    let Runner { job, id, journal, past, tracker, state, placed, allocation } = runner;
     let (messages, inbox) = channel();
     let family = Family::found()?;
     let is_ending = signals::listen(teller(&messages, Message::Signal))?;
     let feed = teller(&messages, |input| Message::Input(Box::new(input)));
+    let may_requeue = job.slurm_requeue && !observe;
+    let batch = allocation.as_ref().map(|allocation| Batch {
+        slurm_job: allocation.number,
+        may_requeue,
+        ..past.requeued.clone().unwrap_or_default()
+    });
+    let steps = allocation.map(|allocation| {
+        let is_spread = allocation.is_spread();
+        Steps::new(
+            clerk::start(
+                allocation.apart_from(family.clone()),
+                agent.node.clone(),
+                may_requeue,
+                feed.clone(),
+            ),
+            is_spread,
+        )
+    });
     let (placed, custody) = placed.unzip();
     let (placement, shelf) = custody
         .map(|custody| {
@@ -109,9 +130,10 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         observe,
         stall_grace: 5 * agent.interval + Duration::from_secs(2),
         attempts: past.attempts,
-        was_killed: past.attempts > 0 && past.outcome.is_none(),
+        was_killed: past.was_killed(),
         random: id::random(),
         placed,
+        batch,
     });
     let tick = agent.interval.min(LONGEST_TICK);
     let link = Link::start(agent, id.clone(), teller(&messages, |message| Message::Agent(Box::new(message))));
@@ -127,6 +149,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         family,
         recorder: Recorder::new(journal, link, &id, placement.as_ref().map(|it| it.number), witness),
         placement,
+        steps,
         messages,
         observed_at: Instant::now(),
         is_ending,
@@ -167,6 +190,15 @@ impl<W: FnMut(&Event)> Shell<W> {
             self.recorder.sync();
         };
         self.say_farewell(inbox);
+        // Until Slurm's TERM has come, the batch script would go on to its next line.
+        let deadline = Instant::now() + FAREWELL;
+        while self.steps.is_some()
+            && status == REQUEUED_STATUS
+            && !self.is_ending.load(Ordering::Relaxed)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(FAREWELL / 100);
+        }
         status
     }
 
@@ -205,11 +237,8 @@ impl<W: FnMut(&Event)> Shell<W> {
             Effect::Record(what) => self.record(what),
             Effect::Begin(action) => {
                 let entry = self.recorder.stamp(What::ActionStarted(action.clone()), self.about());
-                return Some(Input::Order {
-                    action,
-                    attempt: self.life.attempt(),
-                    recorded: self.recorder.commit(entry),
-                });
+                let recorded = self.recorder.commit(entry);
+                return self.vetted(Input::Order { action, attempt: self.life.attempt(), recorded });
             }
             // By way of the inbox, so that the attempt's last notices, and any signal to end, come first.
             Effect::Choose { ending, doubt_last, follows } => drop(self.messages.send(match self.watcher {
@@ -221,6 +250,9 @@ impl<W: FnMut(&Event)> Shell<W> {
             Effect::Confirm(request) => self.placement.as_ref()?.copier.confirm(request),
             Effect::Spawn { resume } => return Some(self.spawn(resume.as_deref())),
             Effect::Request => return self.request(),
+            Effect::Requeue { leaving } => {
+                drop(self.steps.as_ref()?.clerk.send(clerk::Ask::Requeue { leaving }))
+            }
             Effect::SignalGroup(signal) => self.signal(signal, |is_in_group| is_in_group),
             Effect::SignalRest(signal) => self.signal(signal, |is_in_group| !is_in_group),
             Effect::SignalAll(signal) => self.signal(signal, |_| true),
@@ -228,10 +260,10 @@ impl<W: FnMut(&Event)> Shell<W> {
                 let mut attempt = self.attempt.take()?;
                 attempt.close(|| self.is_ending.load(Ordering::Relaxed));
                 attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
-                return Some(Input::Emptied {
-                    step: attempt.progress.step(),
-                    has_moved: attempt.progress.has_moved(),
-                });
+                let emptied =
+                    Input::Emptied { step: attempt.progress.step(), has_moved: attempt.progress.has_moved() };
+                let Some(steps) = &self.steps else { return Some(emptied) };
+                let _ = steps.clerk.send(clerk::Ask::Clear { emptied, has_steps: steps.has_any });
             }
             Effect::Sweep => {}
             Effect::Warn(text) => tracing::warn!("{text}"),
@@ -240,11 +272,40 @@ impl<W: FnMut(&Event)> Shell<W> {
         None
     }
 
-    fn signal(&self, signal: i32, is_meant: impl Fn(bool) -> bool) {
-        let Some(attempt) = &self.attempt else { return };
-        for member in self.family.members().iter().filter(|member| is_meant(attempt.is_in_group(member))) {
-            member.signal(signal);
+    /// Slurm is asked first whether a job could leave its node.
+    fn vetted(&self, input: Input) -> Option<Input> {
+        let Input::Order { action, .. } = &input else { return Some(input) };
+        let Some((steps, leaving)) = self.steps.as_ref().zip(action.exclude.clone()) else {
+            return Some(input);
+        };
+        let could_stay = action.finding.is_some() && action.reason != Reason::GpuFault;
+        let _ = steps.clerk.send(clerk::Ask::Vet { order: input, leaving, could_stay });
+        None
+    }
+
+    fn look_for_tasks(&mut self, is_urgent: bool) {
+        if let Some(tasks) = self.steps.as_mut().and_then(|steps| steps.look(&self.family, is_urgent)) {
+            self.recorder.link.send_tasks(tasks);
         }
+    }
+
+    fn signal(&mut self, signal: i32, is_meant: impl Fn(bool) -> bool) {
+        self.look_for_tasks(signal != libc::SIGCONT);
+        let Some(attempt) = &self.attempt else { return };
+        // Tasks stand for their `srun`, which is in the command's group.
+        let steps = self
+            .steps
+            .as_ref()
+            .filter(|steps| steps.has_any && ![libc::SIGKILL, libc::SIGCONT].contains(&signal));
+        let tasks = steps.map(|_| self.family.in_steps()).unwrap_or_default();
+        let mut members = self.family.members();
+        members.retain(|member| {
+            is_meant(attempt.is_in_group(member) || tasks.iter().any(|it| it.pid == member.pid))
+        });
+        if let Some(steps) = steps.filter(|_| is_meant(true)) {
+            members = steps.signal(&self.family, members, signal);
+        }
+        members.iter().for_each(|member| member.signal(signal));
     }
 
     fn spawn(&mut self, resume: Option<&Path>) -> Input {
@@ -252,7 +313,7 @@ impl<W: FnMut(&Event)> Shell<W> {
         let attempt = about.attempt;
         let tell = teller(&self.messages, move |notice| Message::Notice { attempt, notice });
         self.ask(Ask::Watch);
-        match Attempt::spawn(&self.job, &about, resume, self.tick, tell) {
+        match Attempt::spawn(&self.job, &about, resume, self.steps.as_mut(), self.tick, tell) {
             Ok(attempt) => Input::Spawned { pid: self.attempt.insert(attempt).pid },
             Err(error) => {
                 let program = &self.job.command_from(resume.map(|_| ""))[0];
@@ -268,8 +329,14 @@ impl<W: FnMut(&Event)> Shell<W> {
 
     fn request(&mut self) -> Option<Input> {
         self.requests += 1;
-        let by = &self.job.request()?.by;
-        match self.attempt.as_mut()?.request(&self.job, &self.family, by, self.requests) {
+        self.look_for_tasks(true);
+        let processes = (&self.family, self.steps.as_ref());
+        match self.attempt.as_mut()?.request(
+            &self.job,
+            processes,
+            self.requests,
+            self.life.is_asked_to_stop(),
+        ) {
             Ok(()) => {
                 self.ask(Ask::Expect);
                 self.record(What::CheckpointRequested);
@@ -290,6 +357,9 @@ impl<W: FnMut(&Event)> Shell<W> {
             Message::Input(input) => self.step(*input),
             Message::Signal(Caught::Child) => self.reap(),
             Message::Signal(Caught::End { .. }) if self.placement.is_some() => self.step(Input::Evicted),
+            Message::Signal(Caught::End { signal: libc::SIGTERM, .. }) if self.steps.is_some() => {
+                self.steps.iter().for_each(|steps| drop(steps.clerk.send(clerk::Ask::Term)))
+            }
             Message::Signal(Caught::End { signal, from_terminal }) => {
                 let reached_job =
                     from_terminal && self.attempt.as_ref().is_some_and(|attempt| attempt.shares_terminal);
@@ -356,7 +426,10 @@ impl<W: FnMut(&Event)> Shell<W> {
                 if !is_action {
                     self.recorder.note(entry.clone());
                 }
-                Input::of_entry(entry, recorded).into_iter().for_each(|input| self.step(input));
+                Input::of_entry(entry, recorded)
+                    .and_then(|input| self.vetted(input))
+                    .into_iter()
+                    .for_each(|input| self.step(input));
             }
             FromAgent::Evict { placement }
                 if self.placement.as_ref().is_some_and(|own| own.number == placement) =>
@@ -371,6 +444,7 @@ impl<W: FnMut(&Event)> Shell<W> {
     fn observe(&mut self) -> Observation {
         // If the runner itself was stopped or starved, it has seen nothing of that time.
         let elapsed = std::mem::replace(&mut self.observed_at, Instant::now()).elapsed().min(2 * self.tick);
+        self.look_for_tasks(false);
         let activity = self.watcher.as_ref().map(Watcher::activity).unwrap_or_default();
         let mut status = JobSample {
             phase: self.life.phase(),

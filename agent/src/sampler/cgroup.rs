@@ -7,6 +7,7 @@ use std::sync::Arc;
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 use relume_protocol::id::stable_hash;
 
+use super::home::Home;
 use super::procfs::{Proc, kib_to_bytes, number, numbers, words};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
@@ -124,18 +125,31 @@ pub struct Cgroups {
     mount: PathBuf,
     machine_bytes: u64,
     limits: HashMap<Vec<u8>, Arc<Limits>>,
+    homes: HashMap<Vec<u8>, Arc<Home>>,
     counters: HashMap<[Option<u64>; 2], ProcessCounters>,
 }
 
 impl Cgroups {
     pub fn new(proc: &mut Proc, mount: &Path) -> Self {
         let machine_bytes = machine_bytes(proc).unwrap_or(u64::MAX);
-        Self { mount: mount.to_owned(), machine_bytes, limits: HashMap::new(), counters: HashMap::new() }
+        Self {
+            mount: mount.to_owned(),
+            machine_bytes,
+            limits: HashMap::new(),
+            homes: HashMap::new(),
+            counters: HashMap::new(),
+        }
     }
 
     pub fn begin_sweep(&mut self) {
         self.limits.clear();
+        self.homes.clear();
         self.counters.clear();
+    }
+
+    pub(super) fn home(&mut self, proc: &mut Proc, pid: u32) -> Arc<Home> {
+        let memberships = proc.read(&format!("{pid}/cgroup")).unwrap_or_default();
+        self.homes.entry(memberships.to_vec()).or_insert_with(|| Arc::new(Home::of(memberships))).clone()
     }
 
     pub fn limits(&mut self, proc: &mut Proc, pid: u32) -> Arc<Limits> {

@@ -112,12 +112,20 @@ pub fn variable<'a>(environ: &'a [u8], name: &str) -> Option<&'a [u8]> {
     environ.split(|&byte| byte == 0).find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
-/// A value that this process has too was handed down from outside the job, as `SLURM_PROCID` is in a batch script.
+/// A value that this process has too was handed down from outside the job.
 pub fn rank(environ: &[u8]) -> Option<u32> {
-    RANK_VARIABLES.iter().find_map(|name| {
-        let is_own =
-            |value: &&[u8]| std::env::var_os(name).is_none_or(|ours| ours.as_encoded_bytes() != *value);
-        number(variable(environ, name).filter(is_own)?)?.try_into().ok()
+    let own = |name: &str| {
+        variable(environ, name)
+            .filter(|value| std::env::var_os(name).is_none_or(|ours| ours.as_encoded_bytes() != *value))
+    };
+    RANK_VARIABLES.iter().find_map(|&name| {
+        // A batch script has `SLURM_PROCID=0` and no step, and so does its first task have that value.
+        let value = if name == "SLURM_PROCID" {
+            own("SLURM_STEP_ID").and(variable(environ, name))
+        } else {
+            own(name)
+        };
+        number(value?)?.try_into().ok()
     })
 }
 

@@ -9,12 +9,15 @@ mod discovery;
 pub(crate) mod environ;
 pub mod facts;
 pub mod gaps;
+pub mod gpu;
+mod home;
 mod node;
 pub mod perf;
 mod processes;
 pub mod procfs;
 mod profile;
 mod rank;
+mod slurm_jobs;
 mod sock_diag;
 mod sockets;
 #[cfg(test)]
@@ -27,7 +30,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use relume_protocol::counters::NodeCounter;
 use relume_protocol::id::{JobId, NodeName};
-use relume_protocol::sample::{JobSample, Sample};
+use relume_protocol::sample::{JobSample, ProcessKey, Sample};
 
 use processes::Processes;
 pub use processes::Scope;
@@ -35,6 +38,8 @@ use procfs::Proc;
 
 /// The jobs on a node, by their runner's pid. A job is its runner's descendants.
 pub type Runners = HashMap<u32, JobId>;
+/// Processes that Slurm has started for a job. They and their descendants belong to it too.
+pub type Tasks = HashMap<ProcessKey, JobId>;
 
 pub struct Sampler {
     proc: Proc,
@@ -52,12 +57,16 @@ impl Sampler {
         }
     }
 
+    pub fn adopt(&mut self, tasks: Tasks) {
+        self.processes.adopt(tasks);
+    }
+
     pub fn sample(
         &mut self,
         time: Timestamp,
         monotonic: Duration,
         runners: &Runners,
-        jobs: Vec<JobSample>,
+        mut jobs: Vec<JobSample>,
     ) -> Sample {
         let mut counters = node::read(&mut self.proc);
         let processes = self.processes.read(&mut self.proc, runners, self.next.interval, self.next.sequence);
@@ -65,6 +74,7 @@ impl Sampler {
             NodeCounter::Processes,
             (self.processes.scope == Scope::Node).then_some(processes.len() as u64),
         );
+        jobs.extend(slurm_jobs::unwrapped(&processes));
         let sample = Sample { time, monotonic, counters, processes, jobs, ..self.next.clone() };
         self.next.sequence += 1;
         sample

@@ -8,17 +8,19 @@ use std::time::Duration;
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 use relume_protocol::frame::FULL_EVERY;
 use relume_protocol::id::JobId;
-use relume_protocol::sample::{Identity, Process};
+use relume_protocol::sample::{Identity, Labels, Process};
 
-use super::Runners;
 use super::cgroup::{self, Cgroups, Limits};
 use super::discovery::{Discovery, Pids};
 use super::environ::Environs;
+use super::home::Home;
 use super::procfs::{Proc, Stat, numbers};
 use super::profile::{BURST_EVERY, OFF_VARIABLE};
 use super::rank::Rank;
+use super::slurm_jobs::{Above, Membership, STEP_DAEMON, SlurmJobs, Title};
 use super::sockets::{Namespace, Traffic, namespace_of};
 use super::threads::Threads;
+use super::{Runners, Tasks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -47,6 +49,9 @@ struct Memory {
     limits: Option<Arc<Limits>>,
     network: Option<PathBuf>,
     sockets: ProcessCounters,
+    home: Option<Arc<Home>>,
+    slurm: Membership,
+    title: Title,
 }
 
 struct Tracked {
@@ -59,6 +64,11 @@ pub struct Processes {
     pub scope: Scope,
     tracked: BTreeMap<u32, Tracked>,
     runners: Runners,
+    tasks: Tasks,
+    have_tasks_changed: bool,
+    slurm_jobs: SlurmJobs,
+    /// The Slurm jobs that have a runner here.
+    wrapped: Vec<Membership>,
     environs: Environs,
     discovery: Discovery,
     cgroups: Cgroups,
@@ -76,6 +86,10 @@ impl Processes {
             scope,
             tracked: BTreeMap::new(),
             runners: Runners::new(),
+            tasks: Tasks::new(),
+            have_tasks_changed: false,
+            slurm_jobs: SlurmJobs::default(),
+            wrapped: Vec::new(),
             environs: Environs::new(proc.root()),
             discovery: Discovery::default(),
             cgroups: Cgroups::new(proc, Path::new(cgroup::MOUNT)),
@@ -86,6 +100,11 @@ impl Processes {
             interval: Duration::ZERO,
             sequence: 0,
         }
+    }
+
+    pub fn adopt(&mut self, tasks: Tasks) {
+        self.have_tasks_changed |= self.tasks != tasks;
+        self.tasks = tasks;
     }
 
     /// The sweep for a full frame lists /proc, and in [`Scope::Node`] also reads bystanders that have not run: they can
@@ -100,10 +119,11 @@ impl Processes {
         (self.interval, self.sequence) = (interval, sequence);
         self.cgroups.begin_sweep();
         let thorough = sequence.is_multiple_of(FULL_EVERY);
-        let runners_changed = self.runners != *runners;
+        let runners_changed = std::mem::take(&mut self.have_tasks_changed) || self.runners != *runners;
         if runners_changed {
             self.runners = runners.clone();
         }
+        self.wrapped = runners.keys().filter_map(|pid| Some(self.tracked.get(pid)?.memory.slurm)).collect();
         let mut pids = match self.discovery.pids(proc, thorough || runners_changed) {
             Pids::All(pids) => {
                 self.tracked.retain(|pid, _| pids.binary_search(pid).is_ok());
@@ -123,7 +143,10 @@ impl Processes {
             let clock = proc.cpu_clock(pid);
             // A starved process uses no CPU time, so a job's own are read whatever their clock says.
             let is_idle_bystander = self.tracked.get(&pid).is_some_and(|tracked| {
-                tracked.process.identity.job.is_none() && clock.is_some() && clock == tracked.cpu_clock
+                tracked.process.identity.job.is_none()
+                    && tracked.memory.slurm != Membership::Pending
+                    && clock.is_some()
+                    && clock == tracked.cpu_clock
             });
             if is_idle_bystander && !refresh {
                 continue;
@@ -140,7 +163,10 @@ impl Processes {
         let mut jobs = HashMap::new();
         let (mut waited_micros, mut read) = (0, Vec::new());
         for (pid, stat, clock) in due {
-            let job = self.job_below(stat.parent, &parents, &mut jobs);
+            let job = match self.tasks.get(&(pid, stat.start_ticks)) {
+                Some(job) => jobs.entry(pid).insert_entry(Some(job.clone())).get().clone(),
+                None => self.job_below(stat.parent, &parents, &mut jobs),
+            };
             waited_micros += self.update(proc, pid, stat, clock, job);
             read.push(pid);
         }
@@ -171,6 +197,22 @@ impl Processes {
         job
     }
 
+    /// Looks up what the process runs in: when it is new, and again if `again`.
+    fn settle(&mut self, proc: &mut Proc, pid: u32, stat: &Stat, memory: &mut Memory, again: bool) {
+        if memory.home.is_some() && memory.slurm != Membership::Pending && !again {
+            return;
+        }
+        let home = memory.home.insert(self.cgroups.home(proc, pid));
+        let above = match self.tracked.get_mut(&stat.parent) {
+            _ if stat.name == STEP_DAEMON => return,
+            Some(parent) if parent.process.identity.name == STEP_DAEMON => {
+                parent.memory.title.read(proc, stat.parent, &self.environs)
+            }
+            parent => Above::Process(parent.map(|parent| parent.memory.slurm).unwrap_or_default()),
+        };
+        memory.slurm = self.slurm_jobs.place(memory.slurm, home.slurm.as_ref(), above, || proc.owner(pid));
+    }
+
     /// For a job's process, returns how long it may have waited for a CPU or for storage since it was last read, in
     /// microseconds.
     fn update(
@@ -186,7 +228,7 @@ impl Processes {
         let (old, mut memory) = old.map_or_else(Default::default, |old| (Some(old.process), old.memory));
         // A new name means an exec.
         if old.as_ref().is_some_and(|old| old.identity.name != stat.name) {
-            (memory.rank, memory.limits) = (memory.rank.after_exec(), None);
+            (memory.rank, memory.limits, memory.home) = (memory.rank.after_exec(), None, None);
         }
 
         let mut counters = stat_counters(proc, &stat, cpu_clock);
@@ -201,6 +243,11 @@ impl Processes {
             + interval_micros * counters.get(C::BlockedThreads).unwrap_or(0);
         let cores = rise(C::CpuMicros) as f64 / interval_micros as f64;
 
+        if self.scope == Scope::Node {
+            let again = cores > NOTABLE_CPU && self.sequence.is_multiple_of(FULL_EVERY);
+            self.settle(proc, pid, &stat, &mut memory, again);
+        }
+        let job = job.or_else(|| memory.slurm.job_id().filter(|_| !self.wrapped.contains(&memory.slurm)));
         let is_member = job.is_some();
         let is_notable = is_member || cores > NOTABLE_CPU || counters.get(C::AnonBytes) > Some(NOTABLE_BYTES);
         if is_notable && (memory.limits.is_none() || self.sequence.is_multiple_of(PLACE_EVERY)) {
@@ -230,6 +277,7 @@ impl Processes {
             name: stat.name,
             rank: rank.number,
             job,
+            labels: memory.labels(),
         };
         let identity =
             old.map(|old| old.identity).filter(|old| **old == identity).unwrap_or_else(|| Arc::new(identity));
@@ -264,6 +312,16 @@ impl Processes {
             for (pid, traffic) in traffic {
                 self.tracked.entry(pid).and_modify(|tracked| tracked.add(traffic));
             }
+        }
+    }
+}
+
+impl Memory {
+    fn labels(&self) -> Labels {
+        Labels {
+            slurm_job: if let Membership::Job { number, .. } = self.slurm { Some(number) } else { None },
+            container: self.home.as_ref().and_then(|home| home.container.clone()),
+            pod: self.home.as_ref().and_then(|home| home.pod.clone()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirEntryExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 /// A /proc tree. The root is a parameter so that a test can write just the files it needs.
@@ -66,6 +66,11 @@ impl Proc {
 
     pub fn stat(&mut self, pid: u32) -> Option<Stat> {
         Stat::parse(self.read(&format!("{pid}/stat"))?)
+    }
+
+    /// Its effective uid.
+    pub fn owner(&self, pid: u32) -> Option<u32> {
+        Some(self.root.join(pid.to_string()).metadata().ok()?.uid())
     }
 
     pub fn ticks_to_micros(&self, ticks: u64) -> u64 {

@@ -1,7 +1,5 @@
 //! A process as a rank of a parallel launch.
 
-use std::os::unix::fs::MetadataExt;
-
 use super::environ::{self, Environs, Lookup};
 use super::procfs::Proc;
 use super::profile::Profile;
@@ -22,7 +20,7 @@ impl Rank {
 
     pub fn look_up(&mut self, proc: &Proc, pid: u32, environs: &Environs) {
         if self.lookup.is_none() {
-            let uid = proc.root().join(pid.to_string()).metadata().map_or(0, |folder| folder.uid());
+            let uid = proc.owner(pid).unwrap_or(0);
             self.lookup = environs.ask(pid, move |environ| {
                 let rank = environ::rank(environ);
                 (rank, rank.and_then(|_| environ::world(environ, uid)))

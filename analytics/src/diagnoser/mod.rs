@@ -5,6 +5,7 @@
 
 mod cpu_contention;
 mod cpu_throttling;
+mod gpu_fault;
 mod hang;
 mod io_contention;
 mod memory_leak;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::{Event, Finding, FindingKind, JobRef, Loss, What};
 use relume_protocol::id::FindingId;
 use relume_protocol::sample::{JobSample, Sample};
@@ -38,6 +40,7 @@ use crate::ranks::{Cohort, Ranks};
 use crate::signals::Signals;
 use cpu_contention::CpuContention;
 use cpu_throttling::CpuThrottling;
+use gpu_fault::GpuFault;
 use hang::Hang;
 use io_contention::IoContention;
 use memory_leak::MemoryLeak;
@@ -81,6 +84,8 @@ pub enum Harm {
         kind: FindingKind,
         share: f64,
     },
+    /// A GPU that it uses may fail at any moment, or has.
+    Endangered,
     /// No action is known to help.
     Reported {
         share: Option<f64>,
@@ -96,6 +101,7 @@ impl Harm {
                 Some(Loss { lost_share: None, time_left_s: Some(time_left.as_secs()) })
             }
             Self::Stalled => Some(lost(1.0)),
+            Self::Endangered => None,
             Self::Reported { share } => share.map(lost),
         }
     }
@@ -127,9 +133,36 @@ pub struct Assessment {
     pub mean_cores: Option<f64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ranks: Vec<RankUse>,
+    /// How many it has on this node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank_count: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_bytes: Option<u64>,
+    /// In cards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpus_busy: Option<f64>,
 }
 
 impl Assessment {
+    /// Of a job of which nothing has been measured.
+    pub fn of(job: JobSample) -> Self {
+        Self {
+            job,
+            cpu_cores: 0.0,
+            wait_share: None,
+            io_bytes_per_second: None,
+            memory_bytes: None,
+            time_to_end: None,
+            has_findings: false,
+            symptoms: Vec::new(),
+            mean_cores: None,
+            ranks: Vec::new(),
+            rank_count: None,
+            gpu_memory_bytes: None,
+            gpus_busy: None,
+        }
+    }
+
     /// As measured, or else a second and its memory written at a modest rate.
     pub fn save_time(&self) -> Duration {
         let assumed = 1.0 + self.memory_bytes.unwrap_or(0) as f64 / ASSUMED_BYTES_PER_SECOND;
@@ -140,7 +173,7 @@ impl Assessment {
     pub fn may_lead_to_action(&self, symptom: &Symptom, interval: Duration) -> bool {
         symptom.confidence >= CONFIDENT
             && match symptom.harm {
-                Harm::Stalled => true,
+                Harm::Stalled | Harm::Endangered => true,
                 Harm::Waiting { share } | Harm::Hindered { share, .. } => share >= HARMFUL_SHARE,
                 Harm::NearingLimit { time_left, used_share, is_rising } => {
                     let earliest = 4 * self.save_time() + 5 * interval + Duration::from_secs(1);
@@ -193,7 +226,7 @@ impl Diagnoser {
 }
 
 /// For each kind, the gravest last: the samples in a row that open a finding, and those that close it.
-const HOLDS: [(FindingKind, (u32, u32)); 10] = [
+const HOLDS: [(FindingKind, (u32, u32)); 11] = [
     (FindingKind::Unknown, (30, 30)),
     (FindingKind::Slowdown, (10, 16)),
     (FindingKind::Straggler, (10, 12)),
@@ -203,6 +236,7 @@ const HOLDS: [(FindingKind, (u32, u32)); 10] = [
     (FindingKind::CpuThrottling, (8, 12)),
     (FindingKind::CpuContention, (6, 12)),
     (FindingKind::MemoryLeak, (4, 24)),
+    (FindingKind::GpuFault, (1, 30)),
     (FindingKind::Hang, (2, 1)),
 ];
 
@@ -214,6 +248,7 @@ struct Detectors {
     memory_leak: MemoryLeak,
     io_contention: IoContention,
     network_contention: NetworkContention,
+    gpu_fault: GpuFault,
     hang: Hang,
     unknown: Unknown,
     step_rate: StepRate,
@@ -245,6 +280,7 @@ impl Detectors {
             self.cpu_throttling.read(signals, features, model),
             self.cpu_contention.read(signals, features, model),
             self.memory_leak.read(signals, features, model),
+            self.gpu_fault.read(signals),
             self.hang.read(signals, &own),
         ];
         // The first two kinds are for what no later one explains. A leak explains nothing but itself.
@@ -294,19 +330,28 @@ impl Detectors {
         self.seen_for += signals.elapsed;
         let blamed: Vec<_> =
             self.holds.iter().filter_map(|hold| hold.open.as_ref()?.culprit.as_ref()?.rank).collect();
-        diagnosis.jobs.extend(signals.job.map(|job| Assessment {
+        let Some(job) = signals.job else { return };
+        let (ranks, rank_count) = rank_use::of(signals, &blamed);
+        let total =
+            |counter| signals.members().filter_map(|member| member.get(counter)).reduce(u64::saturating_add);
+        diagnosis.jobs.push(Assessment {
             job: job.clone(),
             cpu_cores: signals.cpu_cores(),
             wait_share: signals.cpu.map(|_| features.wait_share()),
-            io_bytes_per_second:
-                signals.used.io_bytes.map(|bytes| bytes as f64 / signals.elapsed.as_secs_f64()),
+            io_bytes_per_second: signals
+                .used
+                .io_bytes
+                .map(|bytes| bytes as f64 / signals.elapsed.as_secs_f64()),
             memory_bytes: signals.memory_bytes,
             time_to_end: self.step_rate.time_to_end(signals.sample.monotonic, job),
             has_findings: self.holds.iter().any(|hold| hold.open.is_some()),
             symptoms,
             mean_cores: Some(self.cpu_micros as f64 / 1e6 / self.seen_for.as_secs_f64()),
-            ranks: rank_use::of(signals, &blamed),
-        }));
+            ranks,
+            rank_count: (rank_count > 0).then_some(rank_count),
+            gpu_memory_bytes: total(C::GpuMemoryBytes),
+            gpus_busy: total(C::GpuBusyPercent).map(|percent| percent as f64 / 100.0),
+        });
     }
 
     fn close(self, time: Timestamp) -> impl Iterator<Item = Event> {

@@ -18,8 +18,8 @@ pub struct RankUse {
     pub memory_bytes: Option<u64>,
 }
 
-/// The lowest ranks, and those that are `blamed`.
-pub fn of(signals: &Signals, blamed: &[u32]) -> Vec<RankUse> {
+/// The lowest ranks, and those that are `blamed`; and how many there are in all.
+pub fn of(signals: &Signals, blamed: &[u32]) -> (Vec<RankUse>, usize) {
     let mut ranks = BTreeMap::<u32, RankUse>::new();
     for member in signals.members() {
         let Some(rank) = member.process.identity.rank else { continue };
@@ -31,5 +31,5 @@ pub fn of(signals: &Signals, blamed: &[u32]) -> Vec<RankUse> {
             it.memory_bytes.into_iter().chain(member.private_bytes()).reduce(u64::saturating_add);
     }
     let is_shown = |(at, it): &(usize, RankUse)| *at < SHOWN_RANKS || blamed.contains(&it.rank);
-    ranks.into_values().enumerate().filter(is_shown).map(|(_, it)| it).collect()
+    (ranks.values().copied().enumerate().filter(is_shown).map(|(_, it)| it).collect(), ranks.len())
 }

@@ -1,10 +1,10 @@
 //! Samples on disk, as Parquet.
 //!
 //! ```text
-//! history/{nodes,processes,jobs}/day=2026-01-31/00000042.parquet
+//! history/{nodes,processes,jobs,gpus}/day=2026-01-31/00000042.parquet
 //! ```
 //!
-//! The three files with one number are a segment. `nodes` has a row for each sample; the rows of the other two name
+//! The files with one number are a segment; one without cards has no `gpus`. `nodes` has a row for each sample; the others name
 //! their sample by its row there. A process has a row in its node's first sample of the segment, whenever it has
 //! changed, and when it has ended.
 //!
@@ -27,6 +27,7 @@ const VERSION: u64 = 1;
 const NODES: &str = "nodes";
 const PROCESSES: &str = "processes";
 const JOBS: &str = "jobs";
+const GPUS: &str = "gpus";
 
 #[derive(Debug, thiserror::Error)]
 #[error("history file {path:?}: {cause}")]

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use polars::prelude::{Column, DataFrame, ParquetReader, PolarsResult, SerReader};
-use relume_protocol::counters::{NodeCounter, ProcessCounter};
+use relume_protocol::counters::{GpuCounter, NodeCounter, ProcessCounter};
 use relume_protocol::frame::Seen;
 use relume_protocol::id::NodeName;
-use relume_protocol::sample::{Identity, JobSample, Phase, Process, Sample};
+use relume_protocol::sample::{Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
 
-use super::{HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
+use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
 
 /// Gives `each` every sample once, with one segment in memory at a time: first those that came live, in the order in
 /// which the collector had them, and then those that came late.
@@ -29,6 +29,8 @@ pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), Hi
         }
         let mut processes = table(PROCESSES)?.processes()?.into_iter().peekable();
         let mut jobs = table(JOBS)?.jobs()?.into_iter().peekable();
+        let has_gpus = folder.join(GPUS).join(&segment).exists();
+        let mut gpus = if has_gpus { table(GPUS)?.gpus()? } else { Vec::new() }.into_iter().peekable();
         let mut running: HashMap<NodeName, BTreeMap<u32, Process>> = HashMap::new();
         for (index, mut sample) in (0..).zip(samples) {
             let running = running.entry(sample.node.clone()).or_default();
@@ -43,6 +45,8 @@ pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), Hi
             sample.processes = running.values().cloned().collect();
             sample.jobs =
                 std::iter::from_fn(|| jobs.next_if(|row| row.0 == index)).map(|row| row.1).collect();
+            sample.gpus =
+                std::iter::from_fn(|| gpus.next_if(|row| row.0 == index)).map(|row| row.1).collect();
             let is_wanted = late[index as usize].unwrap_or(false) == wants_late;
             if is_wanted
                 && seen.entry(sample.node.clone()).or_default().insert(sample.agent_run, sample.sequence)
@@ -138,8 +142,9 @@ impl Table {
     }
 
     fn processes(&self) -> Result<Vec<(u64, Process, bool)>, HistoryError> {
-        let [sample, pid, start, parent, rank] =
-            self.several(["sample", "pid", "start_ticks", "parent", "rank"])?;
+        let [sample, pid, start, parent, rank, slurm_job] =
+            self.several(["sample", "pid", "start_ticks", "parent", "rank", "slurm_job"])?;
+        let (container, pod) = (self.texts("container")?, self.texts("pod")?);
         let (name, job, state) = (self.texts("name")?, self.texts("job_id")?, self.texts("state")?);
         let (ended, counters) = (self.flags("ended")?, self.counters(ProcessCounter::ALL)?);
         self.rows(|row| {
@@ -150,12 +155,28 @@ impl Table {
                 name: name[row]?.to_owned(),
                 job: job[row].map(str::parse).transpose().ok()?,
                 rank: rank[row].map(u32::try_from).transpose().ok()?,
+                labels: Labels {
+                    slurm_job: slurm_job[row].map(u32::try_from).transpose().ok()?,
+                    container: container[row].map(String::from),
+                    pod: pod[row].map(String::from),
+                },
             };
             let state = state[row].and_then(|state| state.bytes().next()).unwrap_or(b'?');
             Some((
                 sample[row]?,
                 Process { identity: Arc::new(identity), state, counters: counters(row) },
                 ended[row]?,
+            ))
+        })
+    }
+
+    fn gpus(&self) -> Result<Vec<(u64, Gpu)>, HistoryError> {
+        let (sample, uuid, name) = (self.numbers("sample")?, self.texts("uuid")?, self.texts("name")?);
+        let counters = self.counters(GpuCounter::ALL)?;
+        self.rows(|row| {
+            Some((
+                sample[row]?,
+                Gpu { uuid: uuid[row]?.into(), name: name[row]?.into(), counters: counters(row) },
             ))
         })
     }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::{JOBS, NODES, PROCESSES};
+use super::{GPUS, JOBS, NODES, PROCESSES};
 
-const TABLES: [&str; 3] = [NODES, PROCESSES, JOBS];
+const TABLES: [&str; 4] = [NODES, PROCESSES, JOBS, GPUS];
 
 struct Kept {
     segment: PathBuf,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use polars::prelude::{Column, DataFrame, Int64Chunked, IntoColumn, ParquetWriter, TimeUnit};
-use relume_protocol::counters::{NodeCounter, ProcessCounter};
+use relume_protocol::counters::{GpuCounter, NodeCounter, ProcessCounter};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::{self, JobSample, Process, Sample};
 use relume_protocol::units::micros;
 
 use super::retention::Retention;
-use super::{HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
+use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
 
 /// Collects samples, and writes them as segments.
 pub struct Writer {
@@ -67,6 +67,7 @@ impl Writer {
             node: sample.node.clone(),
             processes: Vec::new(),
             jobs: Vec::new(),
+            gpus: sample.gpus.clone(),
             ..**sample
         });
     }
@@ -102,9 +103,8 @@ impl Writer {
         }
         let name = PathBuf::from(format!("day={}/{:08}.parquet", now.strftime("%Y-%m-%d"), self.next_number));
         self.next_number += 1;
-        for (table, columns) in
-            [(PROCESSES, segment.processes()), (JOBS, segment.jobs()), (NODES, segment.nodes())]
-        {
+        let tables = [(PROCESSES, segment.processes()), (JOBS, segment.jobs()), (NODES, segment.nodes())];
+        for (table, columns) in segment.gpus().map(|columns| (GPUS, columns)).into_iter().chain(tables) {
             let path = self.folder.join(table).join(&name);
             write_table(&path, columns)
                 .map_err(HistoryError::at(&path))
@@ -176,6 +176,9 @@ impl Segment {
             texts("name", &rows, |process| process.identity.name.as_str()),
             texts("job_id", &rows, |process| process.identity.job.as_ref().map(|job| job.as_str())),
             numbers("rank", &rows, |process| process.identity.rank.map(u64::from)),
+            numbers("slurm_job", &rows, |process| process.identity.labels.slurm_job.map(u64::from)),
+            texts("container", &rows, |process| process.identity.labels.container.as_deref()),
+            texts("pod", &rows, |process| process.identity.labels.pod.as_deref()),
             texts("state", &rows, |process| str::from_utf8(std::slice::from_ref(&process.state)).ok()),
             flags("ended", &self.processes, |row| row.2),
         ]);
@@ -183,6 +186,23 @@ impl Segment {
             ProcessCounter::ALL.iter().map(|&c| numbers(c.as_str(), &rows, |row| row.counters.get(c))),
         );
         columns
+    }
+
+    fn gpus(&self) -> Option<Vec<Column>> {
+        let cards = self
+            .samples
+            .iter()
+            .enumerate()
+            .flat_map(|(index, it)| it.gpus.iter().map(move |gpu| (index, gpu)));
+        let (indices, rows): (Vec<_>, Vec<_>) = cards.unzip();
+        let mut columns = (!rows.is_empty()).then(|| self.heads(indices))?;
+        columns.extend([
+            texts("uuid", &rows, |gpu| gpu.uuid.as_str()),
+            texts("name", &rows, |gpu| gpu.name.as_str()),
+        ]);
+        columns
+            .extend(GpuCounter::ALL.iter().map(|&c| numbers(c.as_str(), &rows, |gpu| gpu.counters.get(c))));
+        Some(columns)
     }
 
     fn jobs(&self) -> Vec<Column> {

@@ -200,6 +200,10 @@ impl Controller {
             {
                 self.term.open.remove(job_id);
             }
+            What::JobRequeued { .. } => {
+                self.term.open.remove(job_id);
+                self.forget_cause(job_id.as_str());
+            }
             What::JobPlaced { .. } | What::JobFinished { .. } => {
                 self.term.absent_since.remove(job_id);
                 self.forget_cause(job_id.as_str());

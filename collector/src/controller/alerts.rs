@@ -69,10 +69,11 @@ impl Controller {
         if !is_meant || !is_ready || (is_late && !is_approved()) {
             return;
         }
-        let is_move = firing.alert.action == ActionKind::Migrate && job.submitted.is_some();
-        let (about, to) =
-            (job.about.clone(), is_move.then(|| self.choose_node(job, |it| it != node)).flatten());
-        let action = Action { save_within_ms: Some(self.save_within_ms(id)), to, ..self.called_for(firing) };
+        let is_move = firing.alert.action == ActionKind::Migrate;
+        let (about, exclude) = (job.about.clone(), job.exclusion(node).filter(|_| is_move));
+        let to = is_move.then(|| self.choose_node(job, |it| it != node)).flatten();
+        let action =
+            Action { save_within_ms: Some(self.save_within_ms(id)), to, exclude, ..self.called_for(firing) };
         self.decide(&cause(&firing.alert.id, id.as_str()), Some(about), action, None);
     }
 }

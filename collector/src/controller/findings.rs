@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_protocol::event::{Action, ActionKind, FindingKind, Outcome, Reason, What};
+use relume_protocol::id::NodeName;
 use relume_protocol::sample::Phase;
 
 use super::Controller;
@@ -40,9 +41,24 @@ impl Controller {
             }
             // The gravest symptom comes last in a diagnosis.
             for symptom in job.symptoms.iter().rev() {
-                self.consider(summary, job, symptom);
+                match self.wrapper_seen(job, symptom) {
+                    Some((node, whole)) => self.consider(summary, &node, &whole, symptom),
+                    None => self.consider(summary, &summary.node, job, symptom),
+                }
             }
         }
+    }
+
+    /// What one node of a Slurm job does to its part there, it does to the job, whose runner is on another.
+    fn wrapper_seen(&self, part: &Assessment, symptom: &Symptom) -> Option<(NodeName, Assessment)> {
+        let is_of_node =
+            matches!(symptom.harm, Harm::Waiting { .. } | Harm::Hindered { .. } | Harm::Endangered);
+        let job = self.roster.wrapper_of(&part.job.id).filter(|_| is_of_node)?;
+        let summary = self.sight.summary(self.now.monotonic, job.node.as_ref()?).filter(|it| it.is_live)?;
+        Some((
+            summary.node.clone(),
+            summary.jobs.iter().find(|seen| seen.job.id == job.about.job_id)?.clone(),
+        ))
     }
 
     /// A fault that still holds has been judged afresh by then, under another id.
@@ -84,11 +100,12 @@ impl Controller {
         }
     }
 
-    fn consider(&mut self, summary: &Summary, seen: &Assessment, symptom: &Symptom) {
+    /// The symptom is in `summary`, and the job's runner on `node`.
+    fn consider(&mut self, summary: &Summary, node: &NodeName, seen: &Assessment, symptom: &Symptom) {
         let Some(job) = self.roster.jobs.get(&seen.job.id) else { return };
         let is_current = job.is_running
             && job.about.attempt == seen.job.attempt
-            && job.node.as_ref() == Some(&summary.node)
+            && job.node.as_ref() == Some(node)
             && matches!(seen.job.phase, Phase::Starting | Phase::Running | Phase::Saving);
         let lasted = self
             .term
@@ -109,16 +126,16 @@ impl Controller {
                 "it hangs where it has moved to",
             );
         }
-        // A runner of the first release knows no reason for these.
+        // An older runner knows no reason for these.
         if !is_current
             || (matches!(symptom.harm, Harm::Hindered { .. }) && !job.allows.by_hand)
+            || (symptom.harm == Harm::Endangered && !job.allows.gpu_fault)
             || self.is_busy(&job.about)
             || (symptom.harm == Harm::Stalled && self.awaits_company(lasted, summary.interval))
         {
             return;
         }
-        let escape =
-            job.submitted.as_ref().and_then(|_| policy::escape(symptom, seen, lasted, summary.interval));
+        let escape = policy::escape(symptom, seen, lasted, summary.interval).filter(|_| job.can_move());
         for proposal in policy::propose(symptom, seen, job.allows, summary.interval).into_iter().chain(escape)
         {
             if self.try_proposal(summary, seen, symptom, proposal) {
@@ -137,17 +154,25 @@ impl Controller {
         let (now, id, cause, kind) =
             (self.now.monotonic, &seen.job.id, symptom.finding.as_str(), proposal.action);
         let is_precaution = kind == ActionKind::Checkpoint && proposal.reason != Reason::MemoryLeak;
-        if now < self.handled(cause, kind).retry_at || (is_precaution && !self.may_take_precaution(seen)) {
+        let is_urgent = proposal.reason == Reason::GpuFault;
+        if now < self.handled(cause, kind).retry_at
+            || (is_precaution && !is_urgent && !self.may_take_precaution(seen))
+        {
             return false;
         }
         let job = &self.roster.jobs[id];
-        let to = if kind == ActionKind::Migrate { self.quieter_node(job) } else { None };
-        let about = job.about.clone();
+        let (about, Some(node)) = (job.about.clone(), job.node.clone()) else { return false };
+        let (to, exclude) = match (kind, proposal.reason) {
+            (ActionKind::Migrate, Reason::GpuFault) => (self.sounder_node(job), job.exclusion(&summary.node)),
+            (ActionKind::Migrate, _) => (self.quieter_node(job), job.exclusion(&summary.node)),
+            _ => (None, None),
+        };
         let action = Action {
             finding: Some(symptom.finding.clone()),
             save_within_ms: proposal.save_within.map(|within| within.as_millis() as u64),
             to,
-            ..self.new_action(kind, summary.node.clone(), proposal.reason, proposal.detail)
+            exclude,
+            ..self.new_action(kind, node, proposal.reason, proposal.detail)
         };
         if !self.decide(cause, Some(about), action, Some((symptom, seen))) {
             return false;

@@ -13,6 +13,9 @@ const END_MARGIN: f64 = 1.25;
 /// A job that has had to move this often within one cooldown may be what brings its nodes down.
 const TAKEOVERS_IN_COOLDOWN: usize = 3;
 
+pub const CANNOT_MOVE: &str =
+    "only a job from `relume submit`, or a batch job with [slurm] requeue, can move";
+
 pub struct Case<'a> {
     pub action: &'a Action,
     pub job: Option<&'a Job>,
@@ -84,12 +87,12 @@ fn is_declared(case: &Case) -> Objection {
 }
 
 fn has_somewhere_to_go(case: &Case) -> Objection {
-    if case.action.action == ActionKind::Migrate && case.job?.submitted.is_none() {
-        return Some(but(case, Reason::NotSubmitted, "only a job from `relume submit` can move"));
+    if case.action.action == ActionKind::Migrate && !case.job?.can_move() {
+        return Some(but(case, Reason::NotSubmitted, CANNOT_MOVE));
     }
     let must_move = case.action.action == ActionKind::Migrate
         || matches!(case.action.reason, Reason::NodeLost | Reason::RunnerLost);
-    (must_move && case.action.to.is_none())
+    (must_move && !case.action.is_move())
         .then(|| but(case, Reason::NoFreeNode, "no node that would serve is free"))
 }
 
@@ -102,7 +105,7 @@ fn cooldown(case: &Case) -> Objection {
         if recent == 1 { "once".into() } else { format!("{recent} times") },
         span(case.limits.cooldown)
     );
-    (case.action.to.is_some() && recent >= allowed).then(|| but(case, Reason::Cooldown, &why))
+    (case.action.is_move() && recent >= allowed).then(|| but(case, Reason::Cooldown, &why))
 }
 
 /// A restart makes a job's own series blink, which would fire the same rule anew.

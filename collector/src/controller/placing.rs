@@ -1,9 +1,9 @@
 //! Which node gets a job, and the queue of jobs that have none.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use relume_protocol::event::{Departure, Outcome, Submitted, What};
+use relume_protocol::event::{Departure, FindingKind, Outcome, Submitted, What};
 use relume_protocol::health::Hosts;
 use relume_protocol::id::{JobId, NodeName};
 
@@ -26,6 +26,7 @@ pub struct Vacancy {
     hosts: Hosts,
     slots: u32,
     used: u32,
+    has_gpu_fault: bool,
     is_on_probation: bool,
     findings: usize,
     cpu_busy_share: Option<f64>,
@@ -46,9 +47,11 @@ impl Controller {
             }
         }
         let mut findings: HashMap<&NodeName, usize> = HashMap::new();
+        let mut faulty = HashSet::new();
         for event in self.roster.findings.values() {
             if let What::FindingOpened(finding) = &event.what {
                 *findings.entry(&finding.node).or_default() += 1;
+                faulty.extend((finding.kind == FindingKind::GpuFault).then_some(&finding.node));
             }
         }
         let lagging = self.lagging_findings();
@@ -64,6 +67,7 @@ impl Controller {
                 hosts: report.hosts,
                 slots: report.slots,
                 used: used.get(name).copied().unwrap_or(0),
+                has_gpu_fault: faulty.contains(name),
                 is_on_probation: node
                     .back_at
                     .is_some_and(|at| self.now.is_within(self.rules.guards.probation, at)),
@@ -109,6 +113,7 @@ impl Controller {
             (
                 reserved != Some(&it.node),
                 refused_at(it),
+                it.has_gpu_fault,
                 is_last(it),
                 it.is_on_probation,
                 it.findings,
@@ -126,11 +131,17 @@ impl Controller {
             .or_else(|| self.hosts_of(job).find(|it| Some(&it.node) == own).map(|it| it.node.clone()))
     }
 
+    /// For a job that leaves a failing GPU.
+    pub(super) fn sounder_node(&self, job: &Job) -> Option<NodeName> {
+        self.choose(job, |it| job.node.as_ref() != Some(&it.node) && !it.has_gpu_fault)
+    }
+
     /// For a job that could stay where it is.
     pub(super) fn quieter_node(&self, job: &Job) -> Option<NodeName> {
         self.choose(job, |it| {
             job.node.as_ref() != Some(&it.node)
                 && !it.is_on_probation
+                && !it.has_gpu_fault
                 && it.cpu_busy_share.is_some_and(|share| share < QUIET_SHARE)
         })
     }

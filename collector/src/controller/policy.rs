@@ -53,9 +53,21 @@ fn hindrance(harm: Harm) -> Option<(Reason, f64, String)> {
     Some((reason, share, format!("it loses {:.0}% of its time to {cause}", 100.0 * share)))
 }
 
-/// A migration away from contention that has `lasted`, if that wins back twice what it costs. A job that does not say
+fn for_gpu(action: ActionKind, job: &Assessment) -> Proposal {
+    Proposal {
+        action,
+        reason: Reason::GpuFault,
+        detail: "a GPU that it uses is failing".into(),
+        save_within: Some(save_deadline(job)),
+    }
+}
+
+/// A migration away from a failing GPU, or from contention that has `lasted`, if that wins back twice what it costs. A job that does not say
 /// when it will end is taken to suffer for as long again as it has so far.
 pub fn escape(symptom: &Symptom, job: &Assessment, lasted: Duration, interval: Duration) -> Option<Proposal> {
+    if symptom.harm == Harm::Endangered {
+        return (symptom.confidence >= CONFIDENT).then(|| for_gpu(ActionKind::Migrate, job));
+    }
     // A rank with too much work would have it anywhere, and a starved one has a finding of contention too.
     let (reason, share, harm) = hindrance(symptom.harm).filter(|it| it.0 != Reason::Straggler)?;
     // The save, the copy to the store, the copy back, and the start.
@@ -110,6 +122,7 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
                 }
             })
         }
+        Harm::Endangered => Some(for_gpu(ActionKind::Checkpoint, job)),
         harm => hindrance(harm).map(|(reason, _, detail)| Proposal {
             action: ActionKind::Checkpoint,
             reason,

@@ -74,6 +74,7 @@ impl Controller {
             })
             .flatten();
         let planned = Action {
+            exclude: job.exclusion(&node).filter(|_| is_move),
             node,
             to,
             save_within_ms: saves_first.then(|| self.save_within_ms(&about.job_id)),
@@ -85,11 +86,10 @@ impl Controller {
             .open
             .get(&about.job_id)
             .is_some_and(|open| job.actions.iter().all(|it| it.id != open.action.id));
-        if is_move && job.submitted.is_none() {
-            Err((
-                Reason::NotSubmitted,
-                "only a job from `relume submit` can be started on another node".into(),
-            ))
+        if is_move && !job.can_move() {
+            Err((Reason::NotSubmitted, guards::CANNOT_MOVE.into()))
+        } else if planned.exclude.is_some() && (*force || action.to.is_some()) {
+            Err((Reason::NotSubmitted, "Slurm places this job, so --to and --force do not apply".into()))
         } else if job.is_queued() || !(job.is_running || (is_move && *force)) {
             Err(stale())
         } else if is_unread
@@ -99,7 +99,7 @@ impl Controller {
             Err((Reason::Busy, "another action is under way".into()))
         } else if let Some(objection) = guards::undeclared(&planned, job.allows) {
             Err(objection)
-        } else if is_move && planned.to.is_none() {
+        } else if is_move && !planned.is_move() {
             let nodes = action
                 .to
                 .as_ref()

@@ -6,6 +6,7 @@ use relume_protocol::event::{FindingKind, What};
 use relume_protocol::text::Plain;
 
 use super::{counters, gauges, options, registered};
+use crate::health::GpuLoad;
 use crate::status::{JobStatus, NodeStatus, Status};
 
 /// At most this many jobs, and as many findings, get series of their own.
@@ -37,6 +38,25 @@ const NODE_GAUGES: [Gauge<NodeStatus>; 11] = [
     }),
 ];
 
+const GPU_GAUGES: [Gauge<GpuLoad>; 8] = [
+    ("gpu_up", "1 if NVML answers for the card, and reaches it.", |gpu| {
+        Some((gpu.lost == Some(false)).into())
+    }),
+    ("gpu_busy_ratio", "Share of its time in which the card runs a kernel.", |gpu| gpu.busy_share),
+    ("gpu_memory_used_bytes", "The card's memory that is in use.", |gpu| gpu.memory_used_bytes.map(float)),
+    ("gpu_memory_size_bytes", "The card's memory.", |gpu| gpu.memory_total_bytes.map(float)),
+    ("gpu_temperature_celsius", "The card's temperature.", |gpu| gpu.temperature_celsius.map(float)),
+    ("gpu_power_watts", "What the card draws.", |gpu| gpu.power_watts),
+    (
+        "gpu_throttle_reasons",
+        "NVML's mask of the reasons for which the card's clocks are held down.",
+        |gpu| gpu.throttle_reasons.map(float),
+    ),
+    ("gpu_braking", "1 while the card holds its own clocks down, for heat or a lack of power.", |gpu| {
+        gpu.braking.map(f64::from)
+    }),
+];
+
 const SITE_GAUGES: [Gauge<Status>; 6] = [
     ("at_risk_core_seconds", "CPU time of all jobs that is in no checkpoint.", |site| {
         Some(site.at_risk_core_seconds())
@@ -48,7 +68,10 @@ const SITE_GAUGES: [Gauge<Status>; 6] = [
     ("approvals_pending", "Actions that await an operator.", |site| Some(site.approvals.len() as f64)),
 ];
 
-const JOB_GAUGES: [Gauge<JobStatus>; 12] = [
+const JOB_GAUGES: [Gauge<JobStatus>; 15] = [
+    ("job_ranks", "The job's ranks that agents see.", |job| job.ranks.map(|count| count as f64)),
+    ("job_gpu_memory_bytes", "The job's memory on GPUs.", |job| job.gpu_memory_bytes.map(float)),
+    ("job_gpus_busy", "GPU time that the job uses each second.", |job| job.gpus_busy),
     ("job_checkpoint_bytes", "The size of the job's last whole checkpoint.", |job| {
         job.checkpoint_bytes.map(float)
     }),
@@ -102,6 +125,8 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
             refused.with_label_values(&[node.as_str(), reason.as_str()]).inc_by(count);
         }
     }
+
+    of_gpus(&registry, status);
 
     let unfinished = || status.jobs.iter().filter(|job| !job.finished);
     let by_state = gauge("jobs", "Jobs that have not finished.", &["state"]);
@@ -180,4 +205,35 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
         }
     }
     registry
+}
+
+fn of_gpus(registry: &Registry, status: &Status) {
+    let cards = status
+        .nodes
+        .iter()
+        .flat_map(|node| node.gpus.iter().map(|gpu| (node.node.as_str(), Plain(&gpu.uuid).to_string(), gpu)));
+    let cards: Vec<_> = cards.collect();
+    for (name, help, value) in GPU_GAUGES {
+        let gauge = gauges(registry, name, help, &["node", "uuid"]);
+        for (node, uuid, gpu) in &cards {
+            value(gpu)
+                .into_iter()
+                .for_each(|value| gauge.with_label_values(&[node, uuid.as_str()]).set(value));
+        }
+    }
+    let errors =
+        counters(registry, "gpu_errors_total", "The card's ECC errors and Xids.", &["node", "uuid", "kind"]);
+    for (node, uuid, gpu) in &cards {
+        let counts = [
+            ("ecc_corrected", gpu.ecc_corrected),
+            ("ecc_uncorrected", gpu.ecc_uncorrected),
+            ("application_xid", gpu.application_xids),
+            ("hardware_xid", gpu.hardware_xids),
+        ];
+        for (kind, count) in counts {
+            count
+                .into_iter()
+                .for_each(|count| errors.with_label_values(&[node, uuid.as_str(), kind]).inc_by(count));
+        }
+    }
 }

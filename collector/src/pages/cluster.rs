@@ -152,7 +152,7 @@ pub fn cluster(
         "failed" | "lost" => "bad",
         _ if job.finished => "calm",
         _ if troubled_jobs.contains(&job.job_id) || job.note.is_some() => "warn",
-        "running" | "saving" => "good",
+        "running" | "saving" | "watched" => "good",
         _ => "act",
     };
 

@@ -42,6 +42,7 @@ fn what_was_not_seen_is_a_gap_in_its_curve() {
 #[test]
 fn ten_thousand_nodes_make_a_small_page_that_shows_the_one_that_is_lost() {
     let node = |number| NodeStatus {
+        gpus: Vec::new(),
         node: format!("n{number:05}").parse().unwrap(),
         live: number != 7777,
         load: Default::default(),

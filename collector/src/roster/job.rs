@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use relume_protocol::event::{
     Action, ActionKind, Allows, Departure, Entry, JobRef, Outcome, Submitted, What,
 };
-use relume_protocol::id::NodeName;
+use relume_protocol::id::{JobId, NodeName};
 
 use super::Work;
 
@@ -19,6 +19,9 @@ pub struct Job {
     /// Its current attempt has started and not ended.
     pub is_running: bool,
     pub has_run: bool,
+    pub slurm_job: Option<u32>,
+    /// Slurm has it in its queue again.
+    pub is_requeued: bool,
     pub outcome: Option<Outcome>,
     /// Why it has failed.
     pub failure: Option<String>,
@@ -60,13 +63,15 @@ fn remember<T>(list: &mut Vec<T>, item: T) {
 }
 
 impl Job {
-    pub(super) fn new(about: JobRef) -> Self {
+    pub(crate) fn new(about: JobRef) -> Self {
         Self {
             about,
             node: None,
             allows: Allows::default(),
             is_running: false,
             has_run: false,
+            slurm_job: None,
+            is_requeued: false,
             outcome: None,
             failure: None,
             last_checkpoint: None,
@@ -109,6 +114,20 @@ impl Job {
         self.submitted.is_some() && self.outcome.is_none() && self.placement.as_ref().is_none_or(has_left)
     }
 
+    /// The id of its processes on the nodes where its runner is not.
+    pub fn unwrapped_id(&self) -> Option<JobId> {
+        self.about.job_id.unwrapped(self.slurm_job?)
+    }
+
+    pub fn can_move(&self) -> bool {
+        self.submitted.is_some() || self.allows.requeue
+    }
+
+    /// The `exclude` of a migration away from `node`.
+    pub fn exclusion(&self, node: &NodeName) -> Option<NodeName> {
+        self.allows.requeue.then(|| node.clone())
+    }
+
     pub fn placement_number(&self) -> u32 {
         self.placement.as_ref().map_or(0, |placement| placement.number)
     }
@@ -146,7 +165,7 @@ impl Job {
                     remember(&mut self.refusals, placement.clone());
                 }
             }
-            What::AttemptStarted { node, allows, .. } => {
+            What::AttemptStarted { node, allows, slurm_job, .. } => {
                 // A run that was killed in mid-action never said how it ended, and a cancel was meant for that run.
                 if std::mem::replace(&mut self.runner, entry.origin.clone()) != entry.origin
                     && self.submitted.is_none()
@@ -157,13 +176,17 @@ impl Job {
                 (self.is_running, self.has_run, self.outcome) = (true, true, None);
                 self.placement.iter_mut().for_each(|placement| placement.has_started = true);
                 (self.refusals, self.failure) = (Vec::new(), None);
+                (self.slurm_job, self.is_requeued) = (*slurm_job, false);
+            }
+            What::JobRequeued { .. } => {
+                (self.is_requeued, self.is_running, self.actions) = (true, false, Vec::new())
             }
             What::AttemptEnded { .. } => self.is_running = false,
             What::CheckpointCompleted { path, .. } => self.last_checkpoint = Some((time, path.clone())),
             What::CheckpointStored { .. } => self.last_stored = Some(time),
             What::CancelRequested { .. } if self.outcome.is_none() => self.cancel = Some(entry.clone()),
             What::ActionStarted(action) => {
-                if action.to.is_some() {
+                if action.is_move() {
                     self.moved_from = self.placement_number();
                     remember(&mut self.moves, time);
                 }
@@ -173,7 +196,12 @@ impl Job {
                 self.actions.push(action.clone());
             }
             What::ActionFinished { action, .. } | What::ActionWithheld(action) => {
-                self.actions.retain(|open| open.id != action.id);
+                // Slurm had no room, so the job has not been disturbed.
+                let is_refused =
+                    matches!(entry.event.what, What::ActionWithheld(_)) && action.exclude.is_some();
+                if self.actions.extract_if(.., |open| open.id == action.id).count() > 0 && is_refused {
+                    self.moves.pop();
+                }
             }
             What::JobFinished { outcome, detail, .. } => {
                 self.failure = (*outcome == Outcome::Failed).then(|| detail.clone());

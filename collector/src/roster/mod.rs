@@ -60,6 +60,8 @@ pub struct Roster {
     pub counted_actions: VecDeque<Timestamp>,
     /// The unfinished job in each home.
     homes: HashMap<String, JobId>,
+    /// The running job in each Slurm job, by the id of its processes on other nodes.
+    wrappers: HashMap<JobId, JobId>,
     submissions: u64,
     answers: VecDeque<(ActionId, Event)>,
     closed_findings: VecDeque<FindingId>,
@@ -125,6 +127,11 @@ impl Roster {
 
     pub fn job_in(&self, home: &str) -> Option<&JobId> {
         self.homes.get(home)
+    }
+
+    /// The job whose runner is on another node of the same Slurm job.
+    pub fn wrapper_of(&self, unwrapped: &JobId) -> Option<&Job> {
+        self.jobs.get(self.wrappers.get(unwrapped)?)
     }
 
     pub fn running_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Job> {
@@ -279,7 +286,11 @@ impl Roster {
             return;
         }
         let job = self.jobs.entry(about.job_id.clone()).or_insert_with(|| Job::new(about.clone()));
+        let was = job.unwrapped_id().filter(|_| job.is_running);
         job.apply(entry, about);
+        was.iter().for_each(|id| drop(self.wrappers.remove(id)));
+        self.wrappers
+            .extend(job.unwrapped_id().filter(|_| job.is_running).map(|id| (id, about.job_id.clone())));
         self.balance.add(job.work.apply(&entry.event));
         match (&entry.event.what, &mut job.submitted) {
             (What::JobSubmitted(submitted), _) => {

@@ -1,6 +1,7 @@
 //! What is running and at risk: the journal's state joined with the latest samples. It is the body of
 //! `/api/v1/status` and of `relume status --json`, and the source of the gauges in `/metrics`.
 
+mod watched;
 pub mod words;
 
 use std::collections::HashMap;
@@ -14,7 +15,7 @@ use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 
 use crate::controller::{Controller, Now, SILENT_AFTER};
-use crate::health::Load;
+use crate::health::{GpuLoad, Load};
 use crate::roster::{Balance, Job, Node, Placement, Roster};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
@@ -48,6 +49,8 @@ pub struct NodeStatus {
     pub load: Load,
     #[serde(flatten)]
     pub standing: Standing,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuLoad>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
@@ -74,9 +77,16 @@ pub struct JobStatus {
     pub job_id: JobId,
     pub attempt: u32,
     pub node: Option<NodeName>,
-    /// An outcome, a phase, `queued`, `migrating`, `lost`, `restarting`, or `unknown` if nothing is heard of the job.
+    /// An outcome, a phase, `queued`, `requeued`, `migrating`, `lost`, `restarting`, `watched` for a Slurm job that nobody
+    /// wrapped, or `unknown` if nothing is heard of the job.
     pub state: String,
     pub finished: bool,
+    pub slurm_job: Option<u32>,
+    /// Those that the agents see, on all its nodes.
+    pub ranks: Option<usize>,
+    pub gpu_memory_bytes: Option<u64>,
+    /// In cards.
+    pub gpus_busy: Option<f64>,
     pub step: Option<u64>,
     pub total: Option<u64>,
     pub cpu_cores: Option<f64>,
@@ -120,6 +130,7 @@ impl Status {
                 node: name.clone(),
                 live: summary.is_some_and(|summary| summary.is_live),
                 load: summary.map(|summary| summary.load).unwrap_or_default(),
+                gpus: summary.map(|summary| summary.gpus.clone()).unwrap_or_default(),
                 standing: Standing {
                     lost: node.is_lost,
                     twin: sight.has_twin(now.monotonic, name),
@@ -147,6 +158,8 @@ impl Status {
                 ..status
             }
         };
+        let mut jobs: Vec<_> = roster.jobs.iter().map(job).collect();
+        watched::add(&mut jobs, roster, assessments.iter().map(|((_, node), seen)| (*node, *seen)), now.time);
         Self {
             balance: roster.balance,
             mode: Some(rules.mode),
@@ -157,7 +170,7 @@ impl Status {
             breaker_open: roster.is_breaker_open,
             incident: roster.incident.is_some(),
             nodes: roster.nodes.iter().map(node).collect(),
-            jobs: roster.jobs.iter().map(job).collect(),
+            jobs,
             findings: roster.findings.values().cloned().collect(),
             approvals: roster
                 .approvals
@@ -206,6 +219,7 @@ impl JobStatus {
             (Some(outcome), _) => outcome.as_str(),
             _ if job.moving().is_some_and(|action| action.action == ActionKind::Migrate) => "migrating",
             _ if job.is_queued() => "queued",
+            _ if job.is_requeued => "requeued",
             _ if job.submitted.is_some() && job.live_placement().is_none() => "lost",
             _ if job.placement.as_ref().is_some_and(|placement| !placement.has_started) => "starting",
             (None, None) if !has_runner => "unknown",
@@ -220,6 +234,10 @@ impl JobStatus {
             node: job.node.clone(),
             state: state.to_owned(),
             finished: job.outcome.is_some(),
+            slurm_job: job.slurm_job,
+            ranks: seen.and_then(|seen| seen.rank_count),
+            gpu_memory_bytes: seen.and_then(|seen| seen.gpu_memory_bytes),
+            gpus_busy: seen.and_then(|seen| seen.gpus_busy),
             step: seen.and_then(|seen| seen.job.step),
             total: seen.and_then(|seen| seen.job.total),
             cpu_cores: seen.map(|seen| seen.cpu_cores),

@@ -144,8 +144,12 @@ impl Records {
     }
 
     fn find_job(&self, wanted: &str) -> Result<Option<JobId>, StoryError> {
-        let unfinished: Vec<_> =
-            self.status.jobs.iter().filter(|job| job.job == wanted && !job.finished).collect();
+        let unfinished: Vec<_> = self
+            .status
+            .jobs
+            .iter()
+            .filter(|job| (job.job == wanted || job.job_id.as_str() == wanted) && !job.finished)
+            .collect();
         match unfinished[..] {
             [] => Ok(lock(&self.journal).find_job(wanted)?),
             [job] => Ok(Some(job.job_id.clone())),

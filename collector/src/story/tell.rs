@@ -7,7 +7,7 @@ use relume_protocol::event::{Action, Actor, Event, Finding, Outcome, Reason, Wha
 use relume_protocol::units::{seconds, size, span};
 
 use super::{Incident, SITE, Story, Subject};
-use crate::status::words::{ago, core_hours};
+use crate::status::words::{ago, core_hours, or_dash};
 use crate::status::{JobStatus, NodeStatus, Status};
 
 /// Of an incident's actions, and of a node's jobs.
@@ -171,7 +171,15 @@ impl Story {
         let mut story = Self::new(Subject::Job, job.job_id.as_str(), format!("Job {}", job.job));
         story.say("State", format!("{}, in attempt {} on {}", job.state, job.attempt, job.place()));
         job.note.iter().for_each(|note| story.say("Note", note));
-        for (name, text) in [("Step", job.progress()), ("CPUs", job.cpu()), ("Memory", job.memory())] {
+        let facts = [
+            ("Slurm job", or_dash(job.slurm_job, |number| number.to_string())),
+            ("Ranks", or_dash(job.ranks, |count| count.to_string())),
+            ("Step", job.progress()),
+            ("CPUs", job.cpu()),
+            ("Memory", job.memory()),
+            ("GPU memory", or_dash(job.gpu_memory_bytes, relume_protocol::units::size)),
+        ];
+        for (name, text) in facts {
             if text != "-" {
                 story.say(name, text);
             }

@@ -185,6 +185,7 @@ impl Host {
         }
         if agent.health.is_empty() {
             agent.health.push_back(Health::Report(NodeReport {
+                slurm_drain: None,
                 node: self.name.clone(),
                 made,
                 peer_address: Some(([127, 0, 0, 1], 1).into()),
@@ -205,6 +206,7 @@ impl Host {
         let open_findings =
             jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
         let summary = Summary {
+            gpus: Vec::new(),
             time: None,
             cohorts: Vec::new(),
             node: self.name.clone(),
@@ -238,6 +240,7 @@ impl Host {
                 self.runners.iter_mut().filter(is_meant).for_each(|runner| runner.feed(net, Input::Fenced));
             }
             Ok(ToAgent::Duty { duty: Duty::Watch(peers), .. }) => agent.watch.assign(peers),
+            Ok(ToAgent::Duty { duty: Duty::Drain(_), .. }) => {}
             Err(refusal) => net.checks.count(format!("command refused: {refusal}")),
         }
     }
@@ -263,18 +266,13 @@ fn assess(runner: &Runner) -> Option<Assessment> {
     let (attempt, is_hung) = runner.attempt()?;
     let finding = || FindingId::derive(&format!("{} {attempt}", runner.about.job_id));
     Some(Assessment {
-        job: JobSample::starting(runner.about.job_id.clone(), runner.about.job.clone(), attempt),
         cpu_cores: 1.0,
-        wait_share: None,
-        io_bytes_per_second: None,
-        memory_bytes: None,
-        time_to_end: None,
         mean_cores: Some(1.0),
-        ranks: Vec::new(),
         has_findings: is_hung,
         symptoms: is_hung
             .then(|| Symptom { finding: finding(), confidence: 1.0, harm: Harm::Stalled })
             .into_iter()
             .collect(),
+        ..Assessment::of(JobSample::starting(runner.about.job_id.clone(), runner.about.job.clone(), attempt))
     })
 }

@@ -75,6 +75,7 @@ impl Runner {
             taken => (taken? - 1, None),
         };
         let (life, effects) = Life::start(Settings {
+            batch: None,
             job: net.job.clone(),
             node: node.clone(),
             observe: false,
@@ -204,6 +205,7 @@ impl Runner {
             | Effect::SignalRest(_)
             | Effect::SignalAll(_)
             | Effect::Sweep
+            | Effect::Requeue { .. }
             | Effect::Warn(_) => {}
         }
     }

@@ -55,11 +55,26 @@ pub struct Config {
     pub guards: Guards,
     #[serde(default, skip_serializing_if = "is_default")]
     pub s3: S3,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gpu: Gpu,
     pub tls: Option<Tls>,
     pub alertmanager: Option<Alertmanager>,
     /// The first that matches an alert applies.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub alerts: Vec<AlertRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gpu {
+    /// Xids that a job brings about itself, and that say nothing against its card.
+    pub application_xids: Vec<u64>,
+}
+
+impl Default for Gpu {
+    fn default() -> Self {
+        Self { application_xids: vec![13, 31, 43, 45, 68, 109] }
+    }
 }
 
 /// The API's certificate and key, as PEM.
@@ -91,6 +106,7 @@ const EXAMPLES: Examples = &[
     ("guards.probation", r#"probation = "30m""#),
     ("guards.incident_jobs", "incident_jobs = 5"),
     ("s3", r#"[s3], with endpoint = "https://s3.site" and keys_file = "s3.keys" below it"#),
+    ("gpu", "[gpu], with application_xids = [13, 31, 43] below it"),
     ("tls", r#"[tls], with cert_file = "api.crt" and key_file = "api.key" below it"#),
     ("alertmanager", r#"[alertmanager], with urls = ["http://alerts:9093"] below it"#),
     ("alerts", r#"[[alerts]], with match = { alertname = "NodeTooHot" } and action = "migrate" below it"#),

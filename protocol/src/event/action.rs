@@ -51,6 +51,11 @@ word_enum! {
         NetworkContention = "network_contention",
         Straggler = "straggler",
         NodeLagging = "node_lagging",
+        GpuFault = "gpu_fault",
+        /// The job's Slurm allocation is about to end.
+        TimeLimit = "time_limit",
+        /// Slurm gives the job's nodes to another, and would not queue it again.
+        Preempted = "preempted",
         NodeLost = "node_lost",
         /// The job's runner is gone from a node that is up: it was killed, or the node rebooted.
         RunnerLost = "runner_lost",
@@ -84,7 +89,7 @@ word_enum! {
         /// Many jobs have stalled at once.
         Incident = "incident",
         NoFreeNode = "no_free_node",
-        /// Only a submitted job can be started on another node.
+        /// Only a submitted job, or a Slurm job with `requeue`, can be started on another node.
         NotSubmitted = "not_submitted",
         /// The next attempt could not claim the job.
         NoStore = "no_store",
@@ -111,6 +116,9 @@ pub struct Action {
     /// Where the job is to go, for an action that takes it off its node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<NodeName>,
+    /// The node that a Slurm job is to leave. Slurm decides where it goes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exclude: Option<NodeName>,
 }
 
 impl Actor {
@@ -139,6 +147,7 @@ impl Action {
             detail,
             save_within_ms: None,
             to: None,
+            exclude: None,
         }
     }
 
@@ -151,6 +160,10 @@ impl Action {
     /// Whether it starts the job anew and asks nothing of the runner that has it now.
     pub fn is_takeover(&self) -> bool {
         self.to.is_some() && self.save_within_ms.is_none()
+    }
+
+    pub fn is_move(&self) -> bool {
+        self.to.is_some() || self.exclude.is_some()
     }
 
     pub fn save_within(&self) -> Option<Duration> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::id::{FindingId, NodeName};
-use crate::sample::Process;
+use crate::sample::{Labels, Process};
 use crate::text::word_enum;
 
 word_enum! {
@@ -19,6 +19,7 @@ word_enum! {
         Straggler = "straggler",
         /// Progress fell, and no counter says why.
         Slowdown = "slowdown",
+        GpuFault = "gpu_fault",
         ConfigDrift = "config_drift",
         Unknown = "unknown",
     }
@@ -54,19 +55,29 @@ pub struct Culprit {
     pub pid: u32,
     pub name: String,
     pub rank: Option<u32>,
+    #[serde(flatten)]
+    pub labels: Labels,
 }
 
 impl std::fmt::Display for Culprit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.rank {
-            Some(rank) => write!(f, "{} (pid {}, rank {rank})", self.name, self.pid),
-            None => write!(f, "{} (pid {})", self.name, self.pid),
-        }
+        let Labels { slurm_job, container, pod } = &self.labels;
+        write!(f, "{} (pid {}", self.name, self.pid)?;
+        self.rank.iter().try_for_each(|rank| write!(f, ", rank {rank}"))?;
+        slurm_job.iter().try_for_each(|job| write!(f, ", Slurm job {job}"))?;
+        container.iter().try_for_each(|container| write!(f, ", container {container}"))?;
+        pod.iter().try_for_each(|pod| write!(f, ", pod {pod}"))?;
+        f.write_str(")")
     }
 }
 
 impl From<&Process> for Culprit {
     fn from(Process { identity, .. }: &Process) -> Self {
-        Self { pid: identity.pid, name: identity.name.clone(), rank: identity.rank }
+        Self {
+            pid: identity.pid,
+            name: identity.name.clone(),
+            rank: identity.rank,
+            labels: identity.labels.clone(),
+        }
     }
 }

@@ -59,6 +59,9 @@ pub enum What {
         checkpoint: Option<String>,
         #[serde(default)]
         allows: Allows,
+        /// The Slurm job that it runs in.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        slurm_job: Option<u32>,
     },
     AttemptEnded {
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -129,6 +132,17 @@ pub enum What {
         placement: u32,
         reason: Departure,
         detail: String,
+    },
+    /// The job's allocation ends, and Slurm has it in its queue again.
+    JobRequeued {
+        slurm_job: u32,
+        detail: String,
+        /// Allocations in a row that have left the job no further.
+        #[serde(default)]
+        futile: u32,
+        /// The measured wait for a checkpoint.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        save_ms: Option<u64>,
     },
     CancelRequested {
         by: String,
@@ -283,6 +297,12 @@ pub struct Allows {
     /// Its runner understands what people ask for. Runners outlive upgrades.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub by_hand: bool,
+    /// It leaves a node by way of Slurm's queue.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub requeue: bool,
+    /// Its runner knows the words for a GPU's fault.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub gpu_fault: bool,
 }
 
 /// One line of JSON, with its newline.

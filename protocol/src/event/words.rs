@@ -91,6 +91,9 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
             format!("cannot start on {node}: {detail}")
         }
         What::PlacementEnded { node, detail, .. } => format!("no longer on {node}: {detail}"),
+        What::JobRequeued { slurm_job, detail, .. } => {
+            format!("Slurm job {slurm_job} is queued again: {detail}")
+        }
         What::CancelRequested { by } => format!("{by} cancelled the job"),
         What::ActionRequested { action, .. } => format!("{} for a {}", action.detail, noun(action.action)),
         What::ActionApproved { id, by } => format!("{by} approved {id}"),
@@ -125,6 +128,7 @@ pub fn kind(kind: FindingKind) -> &'static str {
         FindingKind::NetworkContention => "network contention",
         FindingKind::Straggler => "straggler",
         FindingKind::Slowdown => "slowdown",
+        FindingKind::GpuFault => "GPU fault",
         FindingKind::ConfigDrift => "configuration drift",
         FindingKind::Unknown => "anomaly of unknown kind",
     }
@@ -141,9 +145,15 @@ pub fn noun(action: ActionKind) -> &'static str {
 }
 
 fn deed(action: &Action) -> String {
+    if let Some(node) = &action.exclude {
+        return format!("saving the job, then requeueing it without {node}");
+    }
     match (action.action, action.save_within_ms, &action.to) {
         (ActionKind::Checkpoint, ..) => "saving the job".into(),
         (ActionKind::Drain, ..) => "draining the node".into(),
+        (_, saves, _) if matches!(action.reason, Reason::TimeLimit | Reason::Preempted) => {
+            if saves.is_some() { "saving the job, then requeueing it" } else { "requeueing the job" }.into()
+        }
         (_, Some(_), Some(to)) => format!("saving the job, then moving it to {to}"),
         (_, Some(_), None) => "saving the job, then restarting it".into(),
         (_, None, Some(to)) => format!("restarting the job on {to}"),
@@ -170,7 +180,9 @@ pub fn remedy(reason: Reason) -> Option<&'static str> {
             "Check shared storage and the network; `relume unpause` then lets the restarts go."
         }
         Reason::NoFreeNode => "Free a slot, or undrain a node.",
-        Reason::NotSubmitted => "Start the job with `relume submit`.",
+        Reason::NotSubmitted => {
+            "Start the job with `relume submit`, or under Slurm with [slurm] requeue = true."
+        }
         Reason::NoStore => "Check the store with `relume doctor`.",
         Reason::NodeSilent => "If the node is down, `relume migrate --force` moves the job without it.",
         _ => return None,

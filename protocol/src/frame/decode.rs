@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use prost::Message;
 
 use super::{FRAME_BYTES, Passage, VERSION, bits, wire};
-use crate::counters::{NodeCounters, ProcessCounters};
+use crate::counters::{Counters, ProcessCounters};
 use crate::id::NodeName;
-use crate::sample::{self, Identity, JobSample, Phase, Process, Sample};
+use crate::sample::{self, Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
 use crate::text::word_enum;
 use crate::units::INTERVALS;
 
@@ -139,7 +139,7 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
         sequence: head.sequence,
         time: Timestamp::from_microsecond(head.unix_micros).ok()?,
         monotonic: Duration::from_micros(head.monotonic_micros),
-        counters: node_counters(head)?,
+        counters: unpacked(head.node_known, &head.node_values)?,
         ..Sample::empty(node.clone(), head.agent_run, Duration::from_micros(head.interval_micros))
     };
     let gone: HashSet<u32> = parts.iter().flat_map(|part| part.frame.gone.iter().copied()).collect();
@@ -148,6 +148,9 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
     let mut rows = Vec::new();
     for Part { frame, .. } in parts {
         read_rows(&frame, survivor, &mut rows)?;
+        for wire::Gpu { uuid, name, known, values } in frame.gpus {
+            sample.gpus.push(Gpu { uuid, name, counters: unpacked(known, &values)? });
+        }
         for job in frame.jobs {
             sample.jobs.push(job_sample(job)?);
         }
@@ -162,12 +165,12 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
     Some(sample)
 }
 
-fn node_counters(frame: &wire::Frame) -> Option<NodeCounters> {
-    let mut counters = NodeCounters::default();
-    for (at, &value) in bits(frame.node_known).zip(&frame.node_values) {
+fn unpacked<C: Copy + Into<usize>, const N: usize>(known: u64, values: &[u64]) -> Option<Counters<C, N>> {
+    let mut counters = Counters::default();
+    for (at, &value) in bits(known).zip(values) {
         counters.set_at(at, Some(value));
     }
-    (frame.node_known.count_ones() as usize == frame.node_values.len()).then_some(counters)
+    (known.count_ones() as usize == values.len()).then_some(counters)
 }
 
 fn read_rows<'a>(
@@ -206,6 +209,11 @@ fn identity(identity: &wire::Identity) -> Option<Identity> {
         name: identity.name.clone(),
         job: identity.job_id.as_deref().map(str::parse).transpose().ok()?,
         rank: identity.rank,
+        labels: Labels {
+            slurm_job: identity.slurm_job,
+            container: identity.container.clone(),
+            pod: identity.pod.clone(),
+        },
     })
 }
 

@@ -1,8 +1,8 @@
 use prost::Message;
 
 use super::{FULL_EVERY, PART_BYTES, VERSION, bits, wire};
-use crate::counters::ProcessCounter;
-use crate::sample::{self, Identity, JobSample, Process, Sample};
+use crate::counters::{Counters, ProcessCounter};
+use crate::sample::{self, Gpu, Identity, JobSample, Process, Sample};
 use crate::units::micros;
 
 /// Turns one agent run's samples into messages.
@@ -20,9 +20,10 @@ impl Encoder {
         let before = before.unwrap_or_default();
 
         let mut parts = Parts::default();
-        parts.open.node_known = sample.counters.known();
-        parts.open.node_values =
-            bits(sample.counters.known()).filter_map(|at| sample.counters.at(at)).collect();
+        (parts.open.node_known, parts.open.node_values) = packed(&sample.counters);
+        for gpu in sample.gpus.iter().map(gpu) {
+            parts.reserve(gpu.encoded_len() + FIELD_OVERHEAD).gpus.push(gpu);
+        }
         for job in sample.jobs.iter().map(job) {
             parts.reserve(job.encoded_len() + FIELD_OVERHEAD).jobs.push(job);
         }
@@ -115,7 +116,20 @@ fn identity(identity: &Identity) -> wire::Identity {
         name: identity.name.clone(),
         job_id: identity.job.as_ref().map(ToString::to_string),
         rank: identity.rank,
+        slurm_job: identity.labels.slurm_job,
+        container: identity.labels.container.clone(),
+        pod: identity.labels.pod.clone(),
     }
+}
+
+/// The mask of the known counters, and their values in order.
+fn packed<C: Copy + Into<usize>, const N: usize>(counters: &Counters<C, N>) -> (u64, Vec<u64>) {
+    (counters.known(), bits(counters.known()).filter_map(|at| counters.at(at)).collect())
+}
+
+fn gpu(gpu: &Gpu) -> wire::Gpu {
+    let (known, values) = packed(&gpu.counters);
+    wire::Gpu { uuid: gpu.uuid.clone(), name: gpu.name.clone(), known, values }
 }
 
 fn job(job: &JobSample) -> wire::Job {

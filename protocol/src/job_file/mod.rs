@@ -3,6 +3,7 @@
 mod resolve;
 #[cfg(test)]
 mod tests;
+mod usual;
 mod written;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,9 @@ use crate::text::word_enum;
 
 /// Stands for the checkpoint's path in `resume` and `resume_args`.
 pub const PLACEHOLDER: &str = "{checkpoint}";
+
+/// With a number, the name of a folder that CRIU has saved into.
+pub const DUMP_PREFIX: &str = "dump-";
 
 pub const MAX_NAME_BYTES: usize = 200;
 
@@ -47,6 +51,12 @@ word_enum! {
     Format {
         Files = "files",
         Lammps = "lammps",
+        Gromacs = "gromacs",
+        Torch = "torch",
+        TorchDcp = "torch-dcp",
+        HuggingFace = "huggingface",
+        Orbax = "orbax",
+        Criu = "criu",
     }
 }
 
@@ -55,6 +65,8 @@ pub struct Checkpoint {
     pub format: Format,
     /// Globs. With none, the job announces its checkpoints on the notify socket.
     pub paths: Vec<String>,
+    /// They are the format's guess, and may match the checkpoints of other runs too.
+    pub are_paths_guessed: bool,
     pub request: Option<Request>,
     pub interval: Interval,
     /// How long plain files must be at rest.
@@ -72,9 +84,14 @@ pub struct Request {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RequestBy {
-    Signal { number: i32, to: Target },
+    Signal {
+        number: i32,
+        to: Target,
+    },
     Command(Vec<String>),
     File(PathBuf),
+    /// CRIU saves the job's processes into a new folder below this one.
+    Dump(PathBuf),
 }
 
 word_enum! {
@@ -97,6 +114,8 @@ pub struct Progress {
     pub log: Option<PathBuf>,
     /// Matches line by line; its first group is a step count.
     pub pattern: Option<Regex>,
+    /// The format's guess at what a script prints, so that other output counts as progress too.
+    pub is_pattern_guessed: bool,
     pub total: Option<u64>,
     /// `None` leaves it to the diagnoser to learn the job's rhythm.
     pub stall_after: Option<Duration>,
@@ -136,6 +155,10 @@ impl Job {
         }
     }
 
+    pub fn format(&self) -> Format {
+        self.checkpoint.as_ref().map_or(Format::Files, |checkpoint| checkpoint.format)
+    }
+
     pub fn request(&self) -> Option<&Request> {
         self.checkpoint.as_ref()?.request.as_ref()
     }
@@ -144,6 +167,8 @@ impl Job {
         Allows {
             actions: !observe,
             by_hand: true,
+            requeue: false,
+            gpu_fault: true,
             restart: self.max_restarts.is_some_and(|restarts| restarts > 0),
             resume: self.checkpoint.is_some(),
             checkpoint: self.request().is_some_and(|request| !request.stops),

@@ -5,10 +5,13 @@ use std::time::Duration;
 
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::usual::Usual;
 use super::written::{Paths, Written, WrittenCheckpoint, WrittenProgress, WrittenRequest};
 use super::{
-    Checkpoint, Format, Interval, Job, MAX_NAME_BYTES, PLACEHOLDER, Progress, Request, RequestBy, Target,
+    Checkpoint, DUMP_PREFIX, Format, Interval, Job, MAX_NAME_BYTES, PLACEHOLDER, Progress, Request,
+    RequestBy, Target,
 };
+use crate::id::stable_hash;
 use crate::settings_file::{SettingsError, SettingsFile};
 use crate::signal;
 use crate::units::{parse_duration, parse_size};
@@ -22,34 +25,17 @@ const SAVE_WITHIN: Duration = Duration::from_secs(1800);
 /// Start-up may take this long in a job that declares only `stall_after`.
 const START_WITHIN: Duration = Duration::from_secs(3600);
 
-/// What is usual for an application.
-#[derive(Default)]
-struct Usual {
-    paths: &'static [&'static str],
-    resume_args: &'static [&'static str],
-    pattern: Option<&'static str>,
-}
-
-fn usual(format: Format) -> Usual {
-    match format {
-        Format::Files => Usual::default(),
-        Format::Lammps => Usual {
-            paths: &["*.rst", "*restart*", "*/*.rst", "*/*restart*"],
-            resume_args: &["-var", "from", PLACEHOLDER],
-            // A thermo line: the step, then another number.
-            pattern: Some(r"^\s*(\d+)\s+[-+.\d]"),
-        },
-    }
-}
-
-fn owned(words: &[&str]) -> Vec<String> {
-    words.iter().map(|&word| word.to_owned()).collect()
-}
-
-pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Result<Job> {
+pub fn resolve(mut written: Written, path: Option<&Path>, file: &SettingsFile) -> Result<Job> {
     check_command("command", &written.command, file)?;
-    let checkpoint = written.checkpoint.map(|table| checkpoint(table, file)).transpose()?;
-    let usual = usual(checkpoint.as_ref().map_or(Format::Files, |checkpoint| checkpoint.format));
+    let format = written.checkpoint.as_ref().and_then(|table| table.format.as_deref());
+    let format = file.value("checkpoint.format", format, str::parse)?.unwrap_or(Format::Files);
+    let mut usual = Usual::of(format, &written.command);
+    if format == Format::Criu {
+        let folder = dump_folder(&mut written, file)?;
+        usual.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
+        usual.request = Some(Request { by: RequestBy::Dump(folder.into()), stops: false });
+    }
+    let checkpoint = written.checkpoint.map(|table| checkpoint(table, format, &usual, file)).transpose()?;
 
     let resume = match (written.resume, written.resume_args) {
         (Some(_), Some(_)) => return Err(file.fault("resume", "give `resume` or `resume_args`, not both")),
@@ -59,10 +45,11 @@ pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Re
         (None, Some(args)) if has_only_other_placeholders(&args) => {
             return Err(file.fault("resume_args", format!("the one placeholder is {PLACEHOLDER}")));
         }
-        (None, args) => {
-            let resume = [written.command.clone(), args.unwrap_or_else(|| owned(usual.resume_args))].concat();
+        (None, Some(args)) => {
+            let resume = [written.command.clone(), args].concat();
             check_command("resume_args", &resume, file).map(|()| resume)?
         }
+        (None, None) => usual.resume(&written.command),
     };
 
     let named_after = path.and_then(Path::file_stem).or_else(|| Path::new(&written.command[0]).file_name());
@@ -88,6 +75,32 @@ pub fn resolve(written: Written, path: Option<&Path>, file: &SettingsFile) -> Re
         progress: progress(written.progress, &usual, file)?,
         slurm_requeue: written.slurm.requeue,
         environment: None,
+    })
+}
+
+/// Takes a CRIU job's `path`, which names a folder. A dump holds its command, so another command gets another folder.
+fn dump_folder(written: &mut Written, file: &SettingsFile) -> Result<String> {
+    let table = written.checkpoint.get_or_insert_default();
+    let needless = [
+        ("resume", written.resume.is_some()),
+        ("resume_args", written.resume_args.is_some()),
+        ("checkpoint.request", table.request.is_some()),
+    ];
+    let fault =
+        |key, problem, remedy: &str| SettingsError { remedy: remedy.into(), ..file.fault(key, problem) };
+    if let Some((key, _)) = needless.iter().find(|(_, is_given)| *is_given) {
+        return Err(fault(key, "CRIU saves and restores the job without its help", "Leave it out"));
+    }
+    let folder = match table.path.take() {
+        Some(Paths::One(path)) => Some(path.trim_end_matches('*').trim_end_matches('/').to_owned()),
+        Some(Paths::Several(_)) => None,
+        None => {
+            let identity = [written.name.as_slice(), &written.command].concat().join("\0");
+            Some(format!(".relume/criu_{:08x}", stable_hash(identity.as_bytes()) >> 32))
+        }
+    };
+    folder.filter(|folder| !folder.is_empty() && !folder.contains(['*', '?', '['])).ok_or_else(|| {
+        fault("checkpoint.path", "for CRIU it names one folder", r#"Write it like this: path = "dumps""#)
     })
 }
 
@@ -121,13 +134,17 @@ fn is_word(text: &str, word: &str) -> bool {
     text.trim().eq_ignore_ascii_case(word)
 }
 
-fn checkpoint(written: WrittenCheckpoint, file: &SettingsFile) -> Result<Checkpoint> {
-    let format =
-        file.value("checkpoint.format", written.format.as_deref(), str::parse)?.unwrap_or(Format::Files);
+fn checkpoint(
+    written: WrittenCheckpoint,
+    format: Format,
+    usual: &Usual,
+    file: &SettingsFile,
+) -> Result<Checkpoint> {
+    let are_paths_guessed = written.path.is_none() && usual.are_paths_guessed;
     let paths = match written.path {
         Some(Paths::One(path)) => vec![path],
         Some(Paths::Several(paths)) => paths,
-        None => owned(usual(format).paths),
+        None => usual.paths.clone(),
     };
     for path in &paths {
         file.value("checkpoint.path", Some(path), |path| match glob::Pattern::new(path) {
@@ -137,7 +154,7 @@ fn checkpoint(written: WrittenCheckpoint, file: &SettingsFile) -> Result<Checkpo
         })?;
     }
 
-    let request = written.request.map(|table| request(table, file)).transpose()?;
+    let request = written.request.map(|table| request(table, file)).transpose()?.or(usual.request.clone());
     let interval = file.value("checkpoint.interval", written.interval.as_deref(), |text| match text {
         _ if is_word(text, "auto") => Ok(Interval::Auto),
         _ if is_word(text, "never") => Ok(Interval::Never),
@@ -158,6 +175,7 @@ fn checkpoint(written: WrittenCheckpoint, file: &SettingsFile) -> Result<Checkpo
     Ok(Checkpoint {
         format,
         paths,
+        are_paths_guessed,
         request,
         interval,
         settle,
@@ -197,7 +215,9 @@ fn progress(written: WrittenProgress, usual: &Usual, file: &SettingsFile) -> Res
     let start_within =
         file.value("progress.start_within", written.start_within.as_deref(), parse_duration)?;
     Ok(Progress {
-        log: written.log.map(PathBuf::from),
+        // A pattern of the user's own is meant for the job's output, unless they name a log.
+        log: written.log.or(usual.log.clone().filter(|_| written.pattern.is_none())).map(PathBuf::from),
+        is_pattern_guessed: written.pattern.is_none() && usual.is_pattern_guessed,
         pattern: file.value("progress.pattern", written.pattern.as_deref().or(usual.pattern), pattern)?,
         total: written.total,
         stall_after,

@@ -1,18 +1,52 @@
-//! The job file's keys, as flags.
+//! Which job is meant: its file, and the file's keys as flags.
 
-use relume_protocol::job_file::{Paths, Written, WrittenCheckpoint, WrittenRequest};
+use std::path::PathBuf;
+
+use relume_agent::runner;
+use relume_protocol::job_file::{Job, Paths, Written, WrittenCheckpoint, WrittenRequest};
+use relume_protocol::settings_file::SettingsError;
+
+#[derive(clap::Args)]
+pub struct JobChoice {
+    /// The job file
+    #[arg(value_name = "JOB.toml", required_unless_present = "command")]
+    job_file: Option<PathBuf>,
+    /// The command, in place of the job file's
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<String>,
+    /// The folder for the job's journal and history [default: .relume/NAME in the job's folder]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    flags: JobFlags,
+}
+
+impl JobChoice {
+    /// The job, and its state folder.
+    pub fn load(self) -> Result<(Job, PathBuf), SettingsError> {
+        let is_named = self.job_file.is_some() || self.flags.name.is_some();
+        let job = Job::load(self.job_file.as_deref(), |written| {
+            if !self.command.is_empty() {
+                written.command = self.command;
+            }
+            self.flags.apply(written);
+        })?;
+        let state = self.state_dir.unwrap_or_else(|| runner::state_folder(&job, is_named));
+        Ok((job, state))
+    }
+}
 
 /// Each takes the place of its key in the job file, and is checked with it.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job settings")]
-pub struct JobFlags {
+struct JobFlags {
     /// The job's name
     #[arg(long)]
-    pub name: Option<String>,
+    name: Option<String>,
     /// A glob for the job's checkpoints
     #[arg(long, value_name = "GLOB")]
     checkpoint: Option<String>,
-    /// Their format: files or lammps
+    /// Their format: files, lammps, gromacs, torch, torch-dcp, huggingface, orbax or criu
     #[arg(long, value_name = "F")]
     format: Option<String>,
     /// A word to add to the command when it resumes; {checkpoint} stands for the path. Repeat it for more
@@ -42,6 +76,9 @@ pub struct JobFlags {
     /// The time without progress that is a hang: a duration, or auto
     #[arg(long, value_name = "D")]
     stall_after: Option<String>,
+    /// In a Slurm batch job, save ahead of the time limit or on a bad node, and requeue
+    #[arg(long)]
+    requeue: bool,
 }
 
 fn set<T>(key: &mut Option<T>, flag: Option<T>) {
@@ -49,7 +86,7 @@ fn set<T>(key: &mut Option<T>, flag: Option<T>) {
 }
 
 impl JobFlags {
-    pub fn apply(self, job: &mut Written) {
+    fn apply(self, job: &mut Written) {
         set(&mut job.name, self.name);
         set(&mut job.memory_limit, self.memory_limit);
         set(&mut job.max_restarts, self.max_restarts);
@@ -57,6 +94,7 @@ impl JobFlags {
         set(&mut job.progress.pattern, self.progress_pattern);
         set(&mut job.progress.total, self.total);
         set(&mut job.progress.stall_after, self.stall_after);
+        job.slurm.requeue |= self.requeue;
         if !self.resume_arg.is_empty() {
             (job.resume, job.resume_args) = (None, Some(self.resume_arg));
         }

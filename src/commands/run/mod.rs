@@ -1,10 +1,12 @@
 //! `relume run`.
 
+mod check;
+mod detach;
 mod flags;
-mod plan;
+pub mod plan;
+mod slurm;
 
 use std::fs::OpenOptions;
-use std::io::Write;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +14,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use relume_agent::daemon::Agent;
-use relume_agent::runner::{self, Begin, Connection, Runner};
+use relume_agent::runner::{Begin, Connection, Runner};
 use relume_agent::socket::Address;
 use relume_analytics::history::Writer;
 use relume_analytics::model::Model;
@@ -21,14 +23,14 @@ use relume_collector::controller::Rules;
 use relume_collector::{Collector, History, Http, Settings};
 use relume_protocol::config::{Guards, Mode, parse_address};
 use relume_protocol::id::JobId;
-use relume_protocol::job_file::Job;
-use relume_protocol::text::Plain;
 use relume_protocol::units::parse_interval;
 
 use super::train::ModelChoice;
 use crate::daemon::Wrong;
 use crate::witness::Witness;
 use crate::{local_jobs, narrate};
+pub use flags::JobChoice;
+use slurm::Batch;
 
 /// A job's own history lies on its owner's quota.
 const HISTORY_BYTES: u64 = 256 << 20;
@@ -39,12 +41,6 @@ const SEGMENT_SAMPLES: u32 = 600;
 #[command(after_help = "Examples:\n  relume run job.toml\n  \
     relume run --checkpoint 'ck/*.pt' --resume-arg=--from --resume-arg '{checkpoint}' -- python3 train.py")]
 pub struct Args {
-    /// The job file
-    #[arg(value_name = "JOB.toml", required_unless_present = "command")]
-    job_file: Option<PathBuf>,
-    /// The command, in place of the job file's
-    #[arg(last = true, value_name = "CMD")]
-    command: Vec<String>,
     /// The time between samples, unless a local agent sets it
     #[arg(long, value_name = "D", default_value = "1s", value_parser = parse_interval)]
     interval: Duration,
@@ -60,12 +56,15 @@ pub struct Args {
     /// Resume from this checkpoint, and ignore the others that exist
     #[arg(long, value_name = "PATH", conflicts_with = "fresh")]
     from: Option<PathBuf>,
-    /// Check the settings, say what they mean, and start nothing
+    /// Check the settings and the host, say what they mean and which checkpoints match, and start nothing
     #[arg(long)]
     check: bool,
-    /// The folder for the job's journal and history [default: .relume/NAME in the job's folder]
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
+    /// Run in the background, past a logout, with the output in the state folder
+    #[arg(long, conflicts_with = "check")]
+    detach: bool,
+    /// This is the process that --detach has started
+    #[arg(long, hide = true)]
+    detached: bool,
     /// Attach to the agent at this socket [default: RELUME_AGENT, else this user's or root's agent if one answers]
     #[arg(long, value_name = "PATH")]
     agent: Option<PathBuf>,
@@ -78,21 +77,18 @@ pub struct Args {
     #[command(flatten)]
     model: ModelChoice,
     #[command(flatten)]
-    job: flags::JobFlags,
+    job: JobChoice,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let is_named = args.job_file.is_some() || args.job.name.is_some();
-    let job = Job::load(args.job_file.as_deref(), |written| {
-        if !args.command.is_empty() {
-            written.command = args.command;
-        }
-        args.job.apply(written);
-    })?;
+    let (mut job, state) = args.job.load()?;
     let model = args.model.load()?;
     if args.check {
-        plan::describe(&job).iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", Plain(line)))?;
-        return Ok(ExitCode::SUCCESS);
+        return check::run(&job, &state, &mut std::io::stdout()).map(|()| ExitCode::SUCCESS);
+    } else if args.detached {
+        rustix::process::setsid()?;
+    } else if args.detach {
+        return detach::start(&state);
     }
     let open = |path: &Path| {
         let file = OpenOptions::new().create(true).append(true).open(path);
@@ -102,17 +98,22 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         (Witness::new(args.events.as_deref().map(open).transpose()?), job.folder.clone());
     let listener =
         args.listen.as_deref().map(|address| super::collector::listen(address, "http")).transpose()?;
+    let batch = Batch::find(&mut job, &state);
+    if batch.has_succeeded {
+        narrate::say("the job has succeeded in an earlier allocation of this Slurm job");
+        return Ok(ExitCode::SUCCESS);
+    }
     let begin = match args.from {
+        _ if batch.is_rerun => Begin::Resume,
         Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
         None if args.fresh => Begin::Fresh,
         None => Begin::Resume,
     };
 
-    let state = args.state_dir.unwrap_or_else(|| runner::state_folder(&job, is_named));
     let plan = plan::describe(&job);
-    let runner = Runner::open(job, &state, &begin)?;
+    let runner = Runner::open(job, &state, &begin)?.within(batch.allocation);
     local_jobs::register(&state);
-    plan.iter().for_each(narrate::say);
+    plan.iter().chain(&batch.notes).for_each(narrate::say);
 
     let chosen = args.agent.or_else(|| std::env::var_os("RELUME_AGENT").map(PathBuf::from));
     let site = if args.no_agent || listener.is_some() { None } else { attach(chosen, runner.id()) };

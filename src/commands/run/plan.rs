@@ -1,6 +1,6 @@
 //! What relume has understood of a job, in words.
 
-use relume_protocol::job_file::{Interval, Job, RequestBy};
+use relume_protocol::job_file::{Format, Interval, Job, RequestBy};
 use relume_protocol::signal;
 use relume_protocol::units::{size, span};
 
@@ -15,6 +15,7 @@ pub fn describe(job: &Job) -> Vec<String> {
             };
             lines.push(format!("checkpoints: {paths} ({} format)", checkpoint.format));
             lines.push(match job.resume.strip_prefix(&job.command[..]) {
+                _ if checkpoint.format == Format::Criu => "resuming: CRIU restores its processes".into(),
                 Some([]) => "resuming: the same command, with the path in RELUME_CHECKPOINT".into(),
                 Some(added) => format!("resuming: adds {}", added.join(" ")),
                 None => format!("resuming: {}", job.resume.join(" ")),
@@ -24,6 +25,7 @@ pub fn describe(job: &Job) -> Vec<String> {
                     RequestBy::Signal { number, to } => format!("{} to the {to}", signal::name(*number)),
                     RequestBy::Command(words) => format!("running {}", words[0]),
                     RequestBy::File(path) => format!("making {}", path.display()),
+                    RequestBy::Dump(_) => "running CRIU".into(),
                 };
                 let when = match checkpoint.interval {
                     Interval::Auto => "as often as pays".into(),
@@ -42,12 +44,13 @@ pub fn describe(job: &Job) -> Vec<String> {
         job.progress.log.as_ref().map_or_else(|| "its output".into(), |log| log.display().to_string());
     let sign =
         job.progress.pattern.as_ref().map_or_else(|| "anything new".into(), |pattern| format!("'{pattern}'"));
+    let sign = if job.progress.is_pattern_guessed { format!("{sign}, or else anything new,") } else { sign };
     let stall =
         job.progress.stall_after.map_or_else(String::new, |after| format!("; hung after {}", span(after)));
     lines.push(format!("progress: {sign} in {source}{stall}"));
     lines.extend(job.memory_limit_bytes.map(|limit| format!("memory limit: {}", size(limit))));
     if job.slurm_requeue {
-        lines.push("[slurm] requeue has no effect: this release does not requeue".into());
+        lines.push("Slurm: it saves ahead of its time limit or on a bad node, and is requeued".into());
     }
     lines
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use relume_protocol::event::What;
-use relume_protocol::job_file::Format;
 
-use super::{Choice, Ending, Report, Resume, Tracked, Tracker, holds};
+use super::{Choice, Ending, Found, Report, Resume, Tracked, Tracker, holds};
+use crate::checkpoint::formats::Check;
 use crate::checkpoint::{Standing, Unreadable, Verdict};
 
 impl Tracker {
@@ -65,7 +65,7 @@ impl Tracker {
                 path: tracked.set.path.clone(),
                 step: tracked.set.step,
                 is_new: tracked.is_new,
-                is_proven: self.spec.format != Format::Files
+                is_proven: tracked.check != Check::Silent
                     || self.standings.contains_key(&tracked.fingerprint),
             }),
             None => copy.map(|path| Resume {
@@ -82,21 +82,39 @@ impl Tracker {
         Ok(Choice { resume, saw_torn, ever_whole: self.last_whole.is_some() })
     }
 
-    /// Says once why a set is passed over, and returns whether it is torn.
-    fn reject(&mut self, index: usize) -> bool {
-        let tracked = &self.tracked[index];
-        let (reason, is_torn) = match (self.standings.get(&tracked.fingerprint), &tracked.verdict) {
-            (Some(Standing::Excluded), _) => return false,
+    /// Every set that matches, oldest first, and where a run that began now would resume. It writes nothing.
+    pub fn survey(mut self, ending: Ending) -> Result<(Vec<Found>, Choice), Unreadable> {
+        let choice = self.choose(Duration::ZERO, ending, false)?;
+        let found = self.tracked.iter().map(|tracked| Found {
+            path: tracked.set.path.clone(),
+            bytes: tracked.fingerprint.bytes,
+            objection: (!self.is_whole(tracked)).then(|| {
+                self.fault(tracked).map_or("it belongs to an earlier run", |(reason, _)| reason).to_owned()
+            }),
+        });
+        Ok((found.collect(), choice))
+    }
+
+    /// Why a set is passed over, and whether it is torn. `None` if it is not this job's.
+    fn fault<'a>(&self, tracked: &'a Tracked) -> Option<(&'a str, bool)> {
+        Some(match (self.standings.get(&tracked.fingerprint), &tracked.verdict) {
+            (Some(Standing::Excluded), _) => return None,
             (_, Some(Verdict::Torn(reason))) => (reason.as_str(), true),
             (_, Some(Verdict::Foreign(reason))) => (reason.as_str(), false),
             (Some(Standing::Torn), _) => ("an earlier run found it torn", true),
             _ => ("resuming from it failed at once", false),
-        };
+        })
+    }
+
+    /// Says once why a set is passed over, and returns whether it is torn.
+    fn reject(&mut self, index: usize) -> bool {
+        let tracked = &self.tracked[index];
+        let Some((reason, is_torn)) = self.fault(tracked) else { return false };
         if !tracked.rejection_reported {
             let (path, reason) = (tracked.set.path.display().to_string(), reason.to_owned());
             self.reports.push(Report::Event(What::CheckpointRejected { path, reason }));
             self.tracked[index].rejection_reported = true;
-            if is_torn && self.spec.format == Format::Files {
+            if is_torn && self.tracked[index].needs_evidence() {
                 self.settle(index, Standing::Torn);
             }
         }

@@ -8,6 +8,7 @@ use relume_protocol::job_file::Format;
 
 use super::{Ending, Report, Tracked, Tracker, holds};
 use crate::checkpoint::files::{self, Evidence, SeenOpen};
+use crate::checkpoint::formats::{self, Check};
 use crate::checkpoint::listing::is_as_listed;
 use crate::checkpoint::{FileId, Set, Standing, Unreadable, Verdict};
 
@@ -27,7 +28,7 @@ impl Tracker {
         // needed only to tell a save that pauses from one that was given up.
         let is_in_doubt = |&index: &usize| {
             let Tracked { verdict, changed_at, .. } = &self.tracked[index];
-            self.spec.format == Format::Files
+            self.tracked[index].needs_evidence()
                 || (*verdict != Some(Verdict::Whole) && now.saturating_sub(*changed_at) > STILL_SAVING / 2)
         };
         let unsettled: Vec<usize> = self.unsettled(now).filter(is_in_doubt).collect();
@@ -82,10 +83,11 @@ impl Tracker {
             if is_announced && matches!(standing, Some(Standing::Whole | Standing::Slot)) {
                 self.settle(index, Standing::Announced);
             } else if standing.is_none() && (tracked.is_new || is_announced) {
-                if self.spec.format == Format::Files {
+                if tracked.needs_evidence() {
                     let evidence = Evidence {
                         set: &tracked.set,
                         now: &tracked.fingerprint,
+                        is_sealed: tracked.check == Check::Sealed,
                         before: before.as_ref(),
                         has_fallback: has_fallback || (ending.is_some() && self.kept.newest().is_some()),
                         unannounced: self.announces,
@@ -117,8 +119,10 @@ impl Tracker {
 
     fn complete(&mut self, index: usize, is_announced: bool, ending: Option<Ending>) {
         let Tracked { set, fingerprint, .. } = &self.tracked[index];
-        if ending != Some(Ending::Unobserved) {
-            let (path, step) = (set.path.display().to_string(), set.step);
+        if ending != Some(Ending::Unobserved) && !formats::is_backup(self.spec.format, set) {
+            // A dump's number is no step of the job's.
+            let (path, step) =
+                (set.path.display().to_string(), set.step.filter(|_| self.spec.format != Format::Criu));
             self.reports.push(Report::Event(What::CheckpointCompleted {
                 path,
                 bytes: fingerprint.bytes,
@@ -134,7 +138,7 @@ impl Tracker {
         });
         if is_announced {
             self.settle(index, Standing::Announced);
-        } else if saw_it_finish || self.spec.format != Format::Files {
+        } else if saw_it_finish || !self.tracked[index].needs_evidence() {
             self.settle(index, if self.has_slots { Standing::Slot } else { Standing::Whole });
         } else if ending == Some(Ending::Abrupt) && self.last_whole.is_none() {
             self.tracked[index].is_last_gasp = true;
@@ -146,7 +150,9 @@ impl Tracker {
     /// Copies a checkpoint that the next save will destroy, if there is no other to fall back on.
     fn keep_if_sole(&mut self, index: usize) {
         let set = &self.tracked[index].set;
-        let will_be_overwritten = self.has_slots || set.name.numbers.is_empty();
+        // GROMACS replaces its file by a rename.
+        let will_be_overwritten =
+            (self.has_slots || set.name.numbers.is_empty()) && self.spec.format != Format::Gromacs;
         let is_sole = self.tracked.iter().filter(|tracked| self.is_whole(tracked)).count() == 1;
         if !is_sole || !will_be_overwritten || self.is_renamed(set) {
             return;

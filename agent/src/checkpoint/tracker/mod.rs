@@ -12,11 +12,12 @@ use relume_protocol::event::What;
 use relume_protocol::job_file::{Checkpoint, Format};
 use relume_store::fence::StoredSet;
 
-use super::files::{self, SeenOpen};
+use super::files::SeenOpen;
+use super::formats::{self, Check};
 use super::kept::Kept;
 use super::listing::{self, Glob, Unreadable};
 use super::name::step_position;
-use super::{Fingerprint, Set, Standing, Verdict, Whole, lammps};
+use super::{Fingerprint, Set, Standing, Verdict, Whole};
 
 /// How the last attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +57,18 @@ pub struct Choice {
     pub ever_whole: bool,
 }
 
+/// A set that the job's globs match.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Found {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// Why the job would not resume from it.
+    pub objection: Option<String>,
+}
+
 struct Tracked {
     set: Set,
+    check: Check,
     fingerprint: Fingerprint,
     changed_at: Duration,
     is_open: bool,
@@ -76,6 +87,13 @@ struct Tracked {
     rejection_reported: bool,
     /// Resuming from it failed at once. This is not stored: the fault may have been elsewhere.
     is_doubted: bool,
+}
+
+impl Tracked {
+    /// Its format gives no verdict, so the circumstances must.
+    fn needs_evidence(&self) -> bool {
+        !matches!(self.check, Check::Conclusive(_))
+    }
 }
 
 pub struct Tracker {
@@ -106,7 +124,7 @@ impl Tracker {
     pub fn new(spec: &Checkpoint, folder: &Path, state: &Path, past: &[(Fingerprint, Standing)]) -> Self {
         let glob = |path: &String| match spec.format {
             Format::Lammps => Glob::new(folder, &path.replace('%', "base")),
-            Format::Files => Glob::new(folder, path),
+            _ => Glob::new(folder, path),
         };
         let mut tracker = Self {
             spec: spec.clone(),
@@ -148,7 +166,7 @@ impl Tracker {
     /// Adds a path to those that are listed.
     fn name(&mut self, path: &Path) -> PathBuf {
         let path: PathBuf = self.folder.join(path).components().collect();
-        let path = if self.spec.format == Format::Lammps { lammps::base_of(&path) } else { path };
+        let path = formats::on_disk(self.spec.format, path);
         self.named.insert(path.clone());
         path
     }
@@ -198,10 +216,7 @@ impl Tracker {
         let present: HashSet<&PathBuf> = matches.iter().map(|found| &found.path).collect();
         self.named.retain(|path| present.contains(path));
         self.renamed.retain(|path| present.contains(path));
-        let sets = match self.spec.format {
-            Format::Files => files::group(matches),
-            Format::Lammps => lammps::group(matches)?,
-        };
+        let sets = formats::group(self.spec.format, matches)?;
 
         let known: HashMap<&Path, usize> =
             (self.tracked.iter().map(|old| old.set.path.as_path())).zip(0..).collect();
@@ -216,16 +231,11 @@ impl Tracker {
             }
             self.has_slots |=
                 old.is_some_and(|old| old.is_new && self.standings.contains_key(&old.fingerprint));
-            let verdict = match self.spec.format {
-                Format::Files => None,
-                Format::Lammps => {
-                    let (verdict, step) = lammps::inspect(&set)?;
-                    set.step = step.or(set.step);
-                    Some(verdict)
-                }
-            };
+            let check = formats::inspect(self.spec.format, &mut set)?;
+            let verdict = if let Check::Conclusive(verdict) = &check { Some(verdict.clone()) } else { None };
             changed.push(Tracked {
                 set,
+                check,
                 fingerprint,
                 changed_at: now,
                 is_open: false,
@@ -256,7 +266,7 @@ impl Tracker {
 
     /// By step where that is known, else by time.
     fn put_in_order(&mut self) {
-        if self.spec.format == Format::Files {
+        if !formats::has_step_in_header(self.spec.format) {
             let counts = |it: &&Tracked| self.standings.get(&it.fingerprint) != Some(&Standing::Excluded);
             let names = self.tracked.iter().filter(counts).map(|tracked| &tracked.set.name);
             let position = step_position(names).filter(|_| !self.has_slots);
@@ -264,7 +274,13 @@ impl Tracker {
                 set.step = position.and_then(|at| set.name.numbers.get(at).copied());
             }
         }
-        self.tracked.sort_by_key(|it| (it.set.step.unwrap_or(u64::MAX), it.fingerprint.modified_micros));
+        self.tracked.sort_by_key(|Tracked { set, fingerprint, .. }| {
+            (
+                set.step.unwrap_or(u64::MAX),
+                !formats::is_backup(self.spec.format, set),
+                fingerprint.modified_micros,
+            )
+        });
     }
 
     /// What speaks against a set is kept, in case its folder is only away for a while.

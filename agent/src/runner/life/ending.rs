@@ -51,7 +51,9 @@ impl Life {
                 }
                 self.effects.push(Effect::SignalAll(libc::SIGCONT));
             }
-            Stage::Closing { .. } => {}
+            // Slurm's answer is on its way, and says whether the job is over.
+            Stage::Closing { .. } | Stage::Requeueing => {}
+            _ if self.is_preempted() => {}
             _ => self.conclude(),
         }
     }

@@ -3,14 +3,15 @@
 //! ```text
 //! ┌► Choosing ─► Waiting ─► Claiming ─► Running ─► Ending ─┐
 //! │     ├─► Closing ─► Done                                │
-//! │     └─► Flushing ─► Done, and the job goes on elsewhere│
+//! │     ├─► Flushing ─► Done, and the job goes on elsewhere│
+//! │     └─► Requeueing ─► Done, and Slurm starts it again  │
 //! └────────────────────────────────────────────────────────┘
 //! ```
 //!
 //! Invariants:
 //! - An attempt starts only after the one before has no process left.
 //! - No action has an effect before it is recorded, and each ends in `action_finished` or `action_withheld`.
-//! - Once cancelled, a job is not started again.
+//! - Once cancelled, a job is neither started again nor requeued.
 //! - A submitted job's attempt starts only after its claim is in the store. It ends when a newer claim is seen, and
 //!   never because contact was lost.
 
@@ -19,6 +20,7 @@ mod ending;
 mod exit;
 mod moving;
 mod orders;
+mod requeue;
 mod restart;
 mod saves;
 #[cfg(test)]
@@ -28,16 +30,19 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use relume_protocol::event::{Action, ActionKind, Departure, Outcome, Reason, What};
+use relume_protocol::event::{Action, ActionKind, Allows, Departure, Outcome, Reason, What};
 use relume_protocol::id::{ActionId, NodeName};
 use relume_protocol::job_file::Job;
 use relume_protocol::sample::Phase;
 
 use crate::checkpoint::{Choice, Ending, Resume};
+use crate::slurm::Fate;
 use budget::Budget;
 pub use exit::Exit;
 use moving::Leaving;
 pub use moving::Placed;
+use requeue::Term;
+pub use requeue::{Batch, REQUEUED_STATUS};
 use saves::Saves;
 
 /// How often an ending attempt's processes are counted.
@@ -107,6 +112,10 @@ pub enum Input {
     Fenced,
     /// The runner must go, as when its node shuts down, and the job is to go on elsewhere.
     Evicted,
+    Slurm(Fate),
+    /// Why the job cannot leave its node, for the order that comes next.
+    Vetted(Option<String>),
+    Requeued(Result<(), String>),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -140,6 +149,10 @@ pub enum Effect {
         resume: Option<PathBuf>,
     },
     Request,
+    /// Answer with [`Input::Requeued`], or with [`Input::Slurm`] if the job is not there to requeue.
+    Requeue {
+        leaving: Option<NodeName>,
+    },
     /// To the command's process group, as a terminal would send it.
     SignalGroup(i32),
     /// To the job's processes outside that group.
@@ -169,6 +182,7 @@ enum Stage {
         kill_at: Duration,
     },
     Claiming,
+    Requeueing,
     /// The job is stopped, and leaves once its last checkpoint is in the store.
     Flushing {
         deadline: Duration,
@@ -223,6 +237,7 @@ pub struct Settings {
     pub was_killed: bool,
     pub random: u64,
     pub placed: Option<Placed>,
+    pub batch: Option<Batch>,
 }
 
 pub struct Life {
@@ -257,6 +272,7 @@ pub struct Life {
     actions: u64,
     budget: Budget,
     saves: Saves,
+    term: Term,
     effects: Vec<Effect>,
 }
 
@@ -264,6 +280,7 @@ impl Life {
     pub fn start(mut settings: Settings) -> (Self, Vec<Effect>) {
         let ending = if settings.was_killed { Ending::Abrupt } else { Ending::Unobserved };
         let finished = settings.placed.as_ref().and_then(|placed| placed.finished);
+        let saves = Saves::taking(settings.batch.as_ref().and_then(|batch| batch.save_time));
         let mut life = Self {
             attempt_number: settings.attempts,
             arrival: settings.placed.as_mut().and_then(|placed| placed.action.take()),
@@ -286,7 +303,8 @@ impl Life {
             hung_at: None,
             actions: 0,
             budget: Budget::default(),
-            saves: Saves::default(),
+            saves,
+            term: Term::default(),
             effects: Vec::new(),
         };
         match finished {
@@ -309,6 +327,9 @@ impl Life {
             Input::Claimed => {}
             Input::Confirmed(request, result) => self.confirmed(now, request, result),
             Input::Evicted => self.evicted(now),
+            Input::Slurm(fate) => self.heard_from_slurm(now, fate),
+            Input::Vetted(objection) => self.term.objection = objection,
+            Input::Requeued(result) => self.requeued(now, result),
             // It was meant for an earlier `relume run`, which was killed before it came.
             Input::Cancelled(Some(attempt))
                 if self.settings.placed.is_none() && attempt <= self.settings.attempts => {}
@@ -352,6 +373,15 @@ impl Life {
         }
     }
 
+    /// Whether the save that has been requested is to end the attempt.
+    pub fn is_asked_to_stop(&self) -> bool {
+        self.attempt.asked_to_stop.is_some()
+    }
+
+    fn allows(&self) -> Allows {
+        Allows { requeue: self.may_requeue(), ..self.settings.job.allows(self.settings.observe) }
+    }
+
     pub fn save_time(&self) -> Option<Duration> {
         self.saves.wait(self.settings.job.checkpoint.as_ref()?)
     }
@@ -389,10 +419,19 @@ impl Life {
             }
             _ => {}
         }
+        // What has just been decided may need its answer first.
+        if self.stage != Stage::Done
+            && !self.effects.iter().any(|effect| matches!(effect, Effect::Begin(_) | Effect::Request))
+        {
+            self.tend_term(now, observation.is_saving);
+        }
     }
 
     fn claim(&mut self) {
-        if self.settings.placed.is_none() {
+        if self.is_due_to_requeue() {
+            self.stage = Stage::Requeueing;
+            return self.requeue();
+        } else if self.settings.placed.is_none() {
             return self.spawn();
         }
         self.stage = Stage::Claiming;
@@ -412,8 +451,12 @@ impl Life {
         self.budget.start_from(self.resume.as_ref());
         let checkpoint = self.resume.as_ref().map(|resume| resume.path.display().to_string());
         let from = checkpoint.clone().unwrap_or_else(|| "the beginning".into());
-        let (node, allows) = (self.settings.node.clone(), self.settings.job.allows(self.settings.observe));
-        self.record(What::AttemptStarted { node, pid, checkpoint, allows });
+        if self.attempt_number == self.settings.attempts + 1 {
+            self.term.first_step = self.resume.as_ref().and_then(|resume| resume.step);
+        }
+        let (node, allows) = (self.settings.node.clone(), self.allows());
+        let slurm_job = self.settings.batch.as_ref().map(|batch| batch.slurm_job);
+        self.record(What::AttemptStarted { node, pid, checkpoint, allows, slurm_job });
         if let Some(action) = self.restart.take() {
             let detail = format!("attempt {} runs from {from}", self.attempt_number);
             self.record(What::finished(action, Outcome::Succeeded, detail));
@@ -422,7 +465,12 @@ impl Life {
 
     /// Finishes a job that is not to be restarted.
     fn conclude(&mut self) {
-        let interrupted = self.cancelled_by.map(Exit::Signal);
+        if self.leave_to_slurm() {
+            return;
+        }
+        // A job that Slurm has ended may exit 0 unfinished.
+        let interrupted =
+            self.cancelled_by.or(self.is_allocation_over().then_some(libc::SIGTERM)).map(Exit::Signal);
         let exit = self.attempt.exit.or(interrupted).unwrap_or(Exit::Code(1));
         let (outcome, detail) = match exit {
             _ if interrupted.is_some() => (Outcome::Cancelled, "it was told to stop".to_owned()),

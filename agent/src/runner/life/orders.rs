@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use relume_protocol::event::{Action, ActionKind, Actor, Entry, Outcome, Reason, What};
 use relume_protocol::id::ActionId;
+use relume_protocol::job_file::RequestBy;
 use relume_protocol::units::span;
 
+use super::requeue::is_for_the_end;
 use super::{Effect, Input, Life, Observation, SHORT_GRACE, Save, Stage};
 
 /// After a stall whose restart could not be recorded.
@@ -109,7 +111,7 @@ impl Life {
     }
 
     pub(super) fn may_restart(&self) -> bool {
-        let allows = self.settings.job.allows(self.settings.observe);
+        let allows = self.allows();
         allows.actions && allows.restart
     }
 
@@ -118,26 +120,33 @@ impl Life {
             return self.restart_recorded(now, action, recorded);
         }
         if let Some((reason, detail)) = self.objection(&action, attempt, recorded) {
+            self.term.objection = None;
             return self.record(What::withheld(action, reason, detail));
+        }
+        if let Some(cause) = self.term.objection.take() {
+            return self.record(What::withheld(action, Reason::NoFreeNode, cause));
         }
         match action.save_within() {
             Some(within) => self.await_save(now, within, Some(action)),
             None => {
-                self.hung_at = self.attempt.step.filter(|_| !action.actor.is_person());
+                // It is not hung, and may save on TERM.
+                let is_healthy = is_for_the_end(&action);
+                self.hung_at = self.attempt.step.filter(|_| !action.actor.is_person() && !is_healthy);
                 self.abandon_save("the job is being restarted");
                 self.restart = Some(action);
-                self.stop(now, SHORT_GRACE);
+                self.stop(now, if is_healthy { self.settings.job.stop_timeout } else { SHORT_GRACE });
             }
         }
     }
 
     /// The runner checks an order against the job's own settings, whoever gave it.
     fn objection(&self, action: &Action, attempt: u32, recorded: bool) -> Option<(Reason, &'static str)> {
-        let allows = self.settings.job.allows(self.settings.observe);
+        let allows = self.allows();
         let saves_first = action.save_within().is_some();
         let is_busy = self.restart.is_some()
             || self.leaving.is_some()
             || (saves_first && self.save.as_ref().is_some_and(|s| s.action.is_some()));
+        let may_move = self.settings.placed.is_some() || (allows.requeue && action.exclude.is_some());
         let is_declared = self.settings.job.progress.stall_after.is_some();
         let pauses_here = !is_declared && self.hung_at.is_some() && self.hung_at == self.attempt.step;
         Some(match action.action {
@@ -147,14 +156,15 @@ impl Life {
                 (Reason::StaleAttempt, "that attempt is over")
             }
             _ if is_busy => (Reason::Busy, "another action is under way"),
+            ActionKind::Restart if action.actor == Actor::Runner && is_for_the_end(action) => return None,
             ActionKind::Restart if action.actor.is_person() && !self.is_store_up => {
                 (Reason::NoStore, "the store does not answer, so the job could not start again")
             }
             ActionKind::Checkpoint if !allows.checkpoint || !saves_first => {
                 (Reason::NoRequest, "the job cannot be asked to save and carry on")
             }
-            ActionKind::Migrate | ActionKind::Drain if self.settings.placed.is_none() || !saves_first => {
-                (Reason::NotSubmitted, "only a submitted job can move")
+            ActionKind::Migrate | ActionKind::Drain if !may_move || !saves_first => {
+                (Reason::NotSubmitted, "only a submitted job, or a batch job with [slurm] requeue, can move")
             }
             ActionKind::Restart | ActionKind::Migrate if saves_first && !allows.resume => {
                 (Reason::NoCheckpoint, "the job has no checkpoints")
@@ -177,7 +187,10 @@ impl Life {
 
     /// Asks for a save, unless one is asked for already. A job that cannot be asked saves in its own time.
     fn await_save(&mut self, now: Duration, within: Duration, action: Option<Action>) {
-        let request = self.settings.job.request().map(|request| request.stops);
+        // CRIU can end the job at the very moment of its save.
+        let ends = action.as_ref().is_some_and(|action| action.action != ActionKind::Checkpoint);
+        let request =
+            self.settings.job.request().map(|it| it.stops || (ends && matches!(it.by, RequestBy::Dump(_))));
         if let (Some(stops), None) = (request, &self.save) {
             self.saves.requested(now);
             (self.attempt.asked_to_stop, self.attempt.is_stop_overdue) = (stops.then_some(now), false);
@@ -188,6 +201,7 @@ impl Life {
 
     pub(super) fn checkpointed(&mut self, now: Duration) {
         (self.attempt.has_checkpointed, self.attempt.is_stop_overdue) = (true, false);
+        self.term.has_saved = true;
         let save = self.save.take();
         self.saves.completed(now, save.as_ref().is_some_and(|save| save.was_requested));
         match save.and_then(|save| save.action) {
@@ -196,6 +210,7 @@ impl Life {
             }
             Some(action)
                 if action.action == ActionKind::Migrate
+                    && self.settings.placed.is_some()
                     && (self.stage == Stage::Running || self.attempt.asked_to_stop.is_some()) =>
             {
                 self.saved_to_move(now, action);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use relume_protocol::event::{Action, Departure, Outcome, Reason, What};
 
+use super::requeue::is_for_the_end;
 use super::{Effect, Exit, Leaving, Life, Stage};
 use crate::checkpoint::{Choice, Ending};
 
@@ -65,7 +66,8 @@ impl Life {
             || self.attempt.asked_to_stop.is_some()
             || self.attempt.stays
             || self.is_handing_over();
-        self.cancelled_by.is_none() && (is_first || crashed || is_planned)
+        let is_ended = self.cancelled_by.is_some() || self.is_allocation_over();
+        self.is_preempted() || (!is_ended && (is_first || crashed || is_planned))
     }
 
     pub(super) fn keep_choosing(&mut self, now: Duration, since: Duration, retry_at: Option<Duration>) {
@@ -139,7 +141,10 @@ impl Life {
         let got_further =
             self.budget.account(job.checkpoint.is_some(), self.attempt.step, self.resume.as_ref());
         let is_planned = match &self.restart {
-            Some(action) => action.save_within().is_some() || action.actor.is_person(),
+            _ if self.is_preempted() => true,
+            Some(action) => {
+                action.save_within().is_some() || action.actor.is_person() || is_for_the_end(action)
+            }
             None if self.attempt.stays => true,
             None => stopped_to_save && self.resume.as_ref().is_some_and(|resume| resume.is_new),
         };
@@ -157,7 +162,11 @@ impl Life {
         if self.restart.is_some() {
             return self.wait(now);
         }
-        let reason = if stopped_to_save { Reason::StoppedToSave } else { Reason::Crash };
+        let reason = match stopped_to_save {
+            _ if self.is_preempted() => Reason::Preempted,
+            true => Reason::StoppedToSave,
+            false => Reason::Crash,
+        };
         let action = self.own_restart(reason, format!("attempt {} {exit}", self.attempt_number));
         self.stage = Stage::Starting;
         self.effects.push(Effect::Begin(action));
@@ -183,7 +192,7 @@ impl Life {
     }
 
     /// A job that failed does not exit 0, though its last attempt may have when it was stopped.
-    fn fail(&mut self, detail: String) {
+    pub(super) fn fail(&mut self, detail: String) {
         self.finish(Outcome::Failed, detail, self.attempt.exit.map_or(1, Exit::status).max(1));
     }
 }

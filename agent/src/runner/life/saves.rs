@@ -27,6 +27,11 @@ fn slowest(before: Option<Duration>, latest: Duration) -> Option<Duration> {
 }
 
 impl Saves {
+    /// `wait` is what an earlier run measured. Only the one of the two that applies to the job is ever read.
+    pub fn taking(wait: Option<Duration>) -> Self {
+        Self { latency: wait, period: wait, ..Self::default() }
+    }
+
     pub fn attempt_started(&mut self, now: Duration) {
         (self.since, self.last_in_attempt) = (now, None);
     }

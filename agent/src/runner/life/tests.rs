@@ -38,6 +38,7 @@ impl Run {
             was_killed: false,
             random: 0,
             placed,
+            batch: None,
         });
         let mut run =
             Self { life, now: Duration::ZERO, journal_works: true, store_works: true, log: Vec::new() };

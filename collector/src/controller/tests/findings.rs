@@ -64,7 +64,13 @@ fn evidence_about_an_earlier_attempt_decides_nothing() {
     let mut site = Site::new(Mode::Auto, ALL);
     site.runner_says(
         2,
-        What::AttemptStarted { node: "n1".parse().unwrap(), pid: 8, checkpoint: None, allows: ALL },
+        What::AttemptStarted {
+            node: "n1".parse().unwrap(),
+            pid: 8,
+            slurm_job: None,
+            checkpoint: None,
+            allows: ALL,
+        },
     );
     assert_eq!(site.endure(Harm::Stalled, 100), "");
 }
@@ -107,7 +113,10 @@ fn a_restart_that_a_killed_runner_left_open_does_not_block_the_next_run() {
     let restart = r#"{"id": "a", "action": "restart", "node": "n1", "actor": "runner", "reason": "crash", "detail": ""}"#;
     site.runner_says(1, What::ActionStarted(serde_json::from_str(restart).unwrap()));
     site.runners.insert(site.job.job.id.clone(), Origin::new(site.job.job.id.as_str(), 2));
-    site.runner_says(2, What::AttemptStarted { node, pid: 8, checkpoint: None, allows: ALL });
+    site.runner_says(
+        2,
+        What::AttemptStarted { node, pid: 8, slurm_job: None, checkpoint: None, allows: ALL },
+    );
     site.job.job.attempt = 2;
     assert_eq!(site.endure(Harm::Stalled, 1), "restart:hang");
 }

@@ -25,6 +25,8 @@ const ALL: Allows = Allows {
     checkpoint: true,
     stop_to_save: false,
     by_hand: true,
+    requeue: false,
+    gpu_fault: true,
 };
 
 #[derive(Clone)]
@@ -64,18 +66,8 @@ fn act(job: &str, action: ActionKind) -> Ask {
 }
 
 fn assessment(id: JobId) -> Assessment {
-    Assessment {
-        job: JobSample { save_time: Some(10 * SECOND), ..JobSample::starting(id, "j".into(), 1) },
-        cpu_cores: 1.0,
-        wait_share: None,
-        io_bytes_per_second: None,
-        memory_bytes: None,
-        time_to_end: None,
-        mean_cores: Some(1.0),
-        ranks: Vec::new(),
-        has_findings: true,
-        symptoms: Vec::new(),
-    }
+    let job = JobSample { save_time: Some(10 * SECOND), ..JobSample::starting(id, "j".into(), 1) };
+    Assessment { cpu_cores: 1.0, mean_cores: Some(1.0), has_findings: true, ..Assessment::of(job) }
 }
 
 impl Site {
@@ -103,7 +95,10 @@ impl Site {
     /// With one running job.
     fn new(mode: Mode, allows: Allows) -> Self {
         let mut site = Self::of_nodes(mode, 1);
-        site.runner_says(1, What::AttemptStarted { node: name("n1"), pid: 7, checkpoint: None, allows });
+        site.runner_says(
+            1,
+            What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows },
+        );
         site
     }
 
@@ -154,7 +149,8 @@ impl Site {
         let placements = &mut self.hosts.get_mut(&node).unwrap().placements;
         if !placements.contains(&(start.about.job_id.clone(), start.placement)) {
             placements.push((start.about.job_id.clone(), start.placement));
-            let started = What::AttemptStarted { node, pid: 7, checkpoint: None, allows: ALL };
+            let started =
+                What::AttemptStarted { node, pid: 7, slurm_job: None, checkpoint: None, allows: ALL };
             for what in [started]
                 .into_iter()
                 .chain(start.action.map(|action| What::finished(action, Outcome::Succeeded, "")))
@@ -245,7 +241,7 @@ impl Site {
         self.say(
             about.clone(),
             None,
-            What::AttemptStarted { node: name("n1"), pid: 7, checkpoint: None, allows: ALL },
+            What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows: ALL },
         );
         self.record(What::FindingOpened(finding.clone()), Some(about));
         self.read_back();
@@ -276,6 +272,7 @@ impl Site {
             let peers = nodes.neighbours(&node).map(view).collect();
             let Host { slots, placements, .. } = host;
             let report = NodeReport {
+                slurm_drain: None,
                 node: node.clone(),
                 made,
                 peer_address: None,
@@ -294,6 +291,7 @@ impl Site {
                 jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
             let load = Load { cpu_busy_share: Some(host.cpu_busy_share), ..Load::default() };
             self.feed(Input::Health(Health::Summary(Summary {
+                gpus: Vec::new(),
                 time: Some(self.now.time),
                 cohorts: Vec::new(),
                 node,

@@ -287,7 +287,10 @@ fn a_job_that_hangs_before_it_has_resumed_is_not_kept_waiting_by_its_move() {
     site.record(What::JobPlaced { node: name("n1"), placement: 2 }, Some(job.about));
     site.host("n1").placements = vec![(site.job.job.id.clone(), 2)];
     site.read_back();
-    site.job_says("j", What::AttemptStarted { node: name("n1"), pid: 7, checkpoint: None, allows: ALL });
+    site.job_says(
+        "j",
+        What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows: ALL },
+    );
     assert_eq!(site.endure(Harm::Stalled, 2), "failed restart:hang");
 }
 

@@ -5,12 +5,11 @@
 //! are those of LAMMPS's `lmprestart.h`.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::listing::{Match, Unreadable, gather, if_present};
-use super::{FileInfo, Set, Verdict};
+use super::{Check, take};
+use crate::checkpoint::listing::{Match, Unreadable, gather};
+use crate::checkpoint::{FileInfo, Set};
 
 const MAGIC: &[u8] = b"LammpS RestartT\0";
 const VERSION: i32 = 0;
@@ -52,46 +51,32 @@ pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     Ok(sets)
 }
 
-/// The verdict, and the step that the header gives.
-pub fn inspect(set: &Set) -> Result<(Verdict, Option<u64>), Unreadable> {
+pub fn inspect(set: &mut Set) -> Result<Check, Unreadable> {
     let (main, ranks) = (&set.files[0], &set.files[1..]);
-    let head = window(main, 0)?;
+    let head = main.read(0, WINDOW_BYTES)?;
     if !head.starts_with(MAGIC) && !MAGIC.starts_with(&head) {
-        return Ok((Verdict::Foreign("it is not a LAMMPS restart file".into()), None));
+        return Ok(Check::foreign("it is not a LAMMPS restart file"));
     }
     let step = step(&head);
+    set.step = step.or(set.step);
     let Some(tail) = closed_tail(main)?.filter(|_| step.is_some()) else {
-        return Ok((Verdict::Torn("it lacks LAMMPS's end mark".into()), step));
+        return Ok(Check::torn("it lacks LAMMPS's end mark"));
     };
     let expected = rank_files(&tail).unwrap_or(0);
     if ranks.len() < expected {
-        return Ok((Verdict::Torn(format!("it lacks the file of rank {}", ranks.len())), step));
+        return Ok(Check::torn(format!("it lacks the file of rank {}", ranks.len())));
     }
     for (rank, file) in ranks[..expected].iter().enumerate() {
         if closed_tail(file)?.is_none() {
-            return Ok((Verdict::Torn(format!("the file of rank {rank} lacks LAMMPS's end mark")), step));
+            return Ok(Check::torn(format!("the file of rank {rank} lacks LAMMPS's end mark")));
         }
     }
-    Ok((Verdict::Whole, step))
-}
-
-/// Empty if the file has gone or shrunk since it was listed.
-fn window(file: &FileInfo, offset: u64) -> Result<Vec<u8>, Unreadable> {
-    let mut bytes = vec![0; (file.bytes - offset).min(WINDOW_BYTES) as usize];
-    let read = File::open(&file.path).and_then(|opened| opened.read_exact_at(&mut bytes, offset));
-    match read {
-        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Ok(Vec::new()),
-        other => Ok(if_present(other, &file.path)?.map_or_else(Vec::new, |()| bytes)),
-    }
+    Ok(Check::WHOLE)
 }
 
 /// The bytes before the end mark, if there is one.
 fn closed_tail(file: &FileInfo) -> Result<Option<Vec<u8>>, Unreadable> {
-    Ok(window(file, file.bytes.saturating_sub(WINDOW_BYTES))?.strip_suffix(MAGIC).map(<[u8]>::to_vec))
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    bytes.split_off(..N)?.try_into().ok()
+    Ok(file.tail(WINDOW_BYTES)?.strip_suffix(MAGIC).map(<[u8]>::to_vec))
 }
 
 fn step(head: &[u8]) -> Option<u64> {

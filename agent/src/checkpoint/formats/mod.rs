@@ -1,0 +1,143 @@
+//! What an application's own bytes say of its checkpoints. A format is one file, and a line in each list here.
+//!
+//! No checkpoint is ever loaded: only marks, lengths and tables of contents are read.
+
+pub(crate) mod criu;
+mod gromacs;
+mod huggingface;
+mod lammps;
+mod orbax;
+#[cfg(test)]
+mod tests;
+mod torch;
+mod torch_dcp;
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use relume_protocol::job_file::{Format, Job};
+
+use super::listing::{Match, Unreadable, if_present};
+use super::{FileInfo, Set, Verdict, files};
+
+/// The longest table of contents that is read.
+const MAX_INDEX_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Check {
+    Conclusive(Verdict),
+    /// Each of its files is complete, but more may belong to it.
+    Sealed,
+    /// Its bytes say nothing.
+    Silent,
+}
+
+impl Check {
+    const WHOLE: Self = Self::Conclusive(Verdict::Whole);
+
+    fn torn(reason: impl Into<String>) -> Self {
+        Self::Conclusive(Verdict::Torn(reason.into()))
+    }
+
+    fn foreign(reason: &str) -> Self {
+        Self::Conclusive(Verdict::Foreign(reason.to_owned()))
+    }
+}
+
+pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
+    Ok(match format {
+        Format::Files | Format::Torch => files::group(matches),
+        Format::Lammps => lammps::group(matches)?,
+        Format::Gromacs => gromacs::group(matches),
+        Format::TorchDcp => folders(matches).filter(torch_dcp::is_one).collect(),
+        Format::Orbax => folders(matches).map(orbax::named_as_when_done).collect(),
+        Format::HuggingFace | Format::Criu => folders(matches).collect(),
+    })
+}
+
+/// It may correct what the set's name said of it.
+pub(super) fn inspect(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
+    match format {
+        Format::Files => Ok(Check::Silent),
+        Format::Lammps => lammps::inspect(set),
+        Format::Gromacs => gromacs::inspect(set),
+        Format::Torch => torch::inspect(set),
+        Format::TorchDcp => torch_dcp::inspect(set),
+        Format::HuggingFace => huggingface::inspect(set),
+        Format::Orbax => orbax::inspect(set),
+        Format::Criu => criu::inspect(set),
+    }
+}
+
+/// The others are put in order by their names.
+pub(super) fn has_step_in_header(format: Format) -> bool {
+    matches!(format, Format::Lammps | Format::Gromacs)
+}
+
+/// An earlier checkpoint under a new name, whose appearance is no save.
+pub(super) fn is_backup(format: Format, set: &Set) -> bool {
+    format == Format::Gromacs && gromacs::is_backup(set)
+}
+
+/// The file to look for when a user names a set as the application does.
+pub(super) fn on_disk(format: Format, path: PathBuf) -> PathBuf {
+    if format == Format::Lammps { lammps::base_of(&path) } else { path }
+}
+
+/// The command of an attempt that resumes from `path`.
+pub(crate) fn resume_command(job: &Job, path: &Path) -> Vec<String> {
+    // LAMMPS splits a path at spaces and reads `%` and `*` in it, so it gets no more of one than it needs.
+    let short = path.strip_prefix(&job.folder).ok().filter(|_| job.format() == Format::Lammps);
+    let mut words = job.command_from(Some(&short.unwrap_or(path).display().to_string()));
+    if job.format() == Format::Gromacs {
+        gromacs::allow_for_lost_outputs(&mut words, &job.folder, path);
+    }
+    words
+}
+
+fn one_set(Match { path, name, files }: Match) -> Set {
+    Set { path, name, step: None, files }
+}
+
+fn folders(matches: Vec<Match>) -> impl Iterator<Item = Set> {
+    matches.into_iter().map(one_set).filter(|set| set.files.iter().all(|file| file.path != set.path))
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+impl Set {
+    /// By its path below the set's folder.
+    fn file(&self, name: impl AsRef<Path>) -> Option<&FileInfo> {
+        let path = self.path.join(name);
+        self.files.iter().find(|file| file.path == path)
+    }
+}
+
+impl FileInfo {
+    fn name(&self) -> &str {
+        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    /// Up to `length` bytes. Empty if the file has gone or shrunk since it was listed.
+    fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>, Unreadable> {
+        let mut bytes = vec![0; self.bytes.saturating_sub(offset).min(length) as usize];
+        match File::open(&self.path).and_then(|opened| opened.read_exact_at(&mut bytes, offset)) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Vec::new()),
+            other => Ok(if_present(other, &self.path)?.map_or_else(Vec::new, |()| bytes)),
+        }
+    }
+
+    fn tail(&self, length: u64) -> Result<Vec<u8>, Unreadable> {
+        self.read(self.bytes.saturating_sub(length), length)
+    }
+
+    /// `None` if it does not parse. Python writes NaN and Infinity into JSON, as for a loss that has diverged.
+    fn json<T: serde::de::DeserializeOwned>(&self) -> Result<Option<T>, Unreadable> {
+        let text = String::from_utf8_lossy(&self.read(0, MAX_INDEX_BYTES)?).into_owned();
+        Ok(serde_json::from_str(&text.replace(": NaN", ": 0").replace("Infinity", "0")).ok())
+    }
+}

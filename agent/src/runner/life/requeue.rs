@@ -1,0 +1,225 @@
+//! How a job outlives its Slurm allocation.
+//!
+//! Three moments precede the end: the job is asked to save, then it is stopped whether it has saved or not, and last it
+//! is requeued whatever its state. A restart that falls after the first of them is a requeue, as is a migration.
+
+use std::time::Duration;
+
+use relume_protocol::event::{Action, ActionKind, Outcome, Reason, What};
+use relume_protocol::units::span;
+
+use super::{Effect, Life, Stage};
+use crate::slurm::Fate;
+
+/// `EX_TEMPFAIL`, so that a script with `set -e` does not go on as if the job had finished.
+pub const REQUEUED_STATUS: u8 = 75;
+/// For stopping the job and reaching Slurm, unless that is over a sixth of the limit.
+const MARGIN: Duration = Duration::from_secs(120);
+/// For a save that has never been timed, unless that is over a quarter of the limit.
+const UNMEASURED_SAVE: Duration = Duration::from_secs(900);
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+/// The Slurm job that the runner is in.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub slurm_job: u32,
+    pub may_requeue: bool,
+    /// These two are as the last `job_requeued` gave them.
+    pub futile: u32,
+    pub save_time: Option<Duration>,
+}
+
+/// What is known of this allocation.
+#[derive(Default)]
+pub struct Term {
+    fate: Option<Fate>,
+    /// When it ends, and its whole length.
+    end: Option<(Duration, Duration)>,
+    retry_at: Duration,
+    /// An [`Effect::Requeue`] has not been answered.
+    is_asking: bool,
+    /// Why this runner had the job requeued.
+    requeued_for: Option<String>,
+    pub has_saved: bool,
+    /// Where its first attempt began.
+    pub first_step: Option<u64>,
+    /// Why the migration that is ordered next cannot be.
+    pub objection: Option<String>,
+}
+
+struct Moments {
+    save: Duration,
+    stop: Duration,
+    last: Duration,
+    end: Duration,
+}
+
+impl Life {
+    pub(super) fn may_requeue(&self) -> bool {
+        self.settings.batch.as_ref().is_some_and(|batch| batch.may_requeue) && !self.is_cancel_meant
+    }
+
+    /// Slurm's TERM is then no cancel.
+    pub(super) fn is_preempted(&self) -> bool {
+        matches!(self.term.fate, Some(Fate::Preempted(_))) && self.may_requeue()
+    }
+
+    pub(super) fn is_allocation_over(&self) -> bool {
+        matches!(self.term.fate, Some(Fate::Requeued | Fate::Ended))
+    }
+
+    fn moments(&self) -> Option<Moments> {
+        let (end, limit) = self.term.end.filter(|_| self.may_requeue() && !self.is_allocation_over())?;
+        let margin = (limit / 6).min(MARGIN);
+        let lead = match (self.save_time(), self.settings.job.request()) {
+            (Some(save), Some(_)) => 3 * save + margin / 2,
+            // It saves in its own time, so its next save is waited for.
+            (Some(period), None) => (period + period / 4 + margin / 2).min(limit / 4),
+            (None, _) => UNMEASURED_SAVE.min(limit / 4),
+        };
+        let stop = end.saturating_sub(margin);
+        let save =
+            if self.is_preempted() { Duration::ZERO } else { stop.saturating_sub(lead.min(limit / 2)) };
+        Some(Moments { save, stop, last: end.saturating_sub(margin / 3), end })
+    }
+
+    pub(super) fn heard_from_slurm(&mut self, now: Duration, fate: Fate) {
+        if self.term.fate == Some(Fate::Requeued) {
+            return;
+        }
+        let was_preempted = matches!(self.term.fate.replace(fate), Some(Fate::Preempted(_)));
+        match fate {
+            Fate::Runs(time) => self.term.end = time.map(|(left, limit)| (now + left, limit)),
+            Fate::Preempted(_) if was_preempted => {}
+            Fate::Preempted(left) => (self.term.end, self.term.retry_at) = (Some((now + left, left)), now),
+            Fate::Requeued | Fate::Ended => {
+                self.term.is_asking = false;
+                if matches!(self.stage, Stage::Waiting { .. } | Stage::Requeueing) {
+                    self.conclude();
+                }
+            }
+        }
+    }
+
+    pub(super) fn tend_term(&mut self, now: Duration, is_saving: bool) {
+        let Some(at) = self.moments().filter(|at| now >= at.save && !self.term.is_asking) else { return };
+        let is_free = self.stage == Stage::Running && self.restart.is_none();
+        let awaits_restart = self.save.as_ref().and_then(|save| save.action.as_ref()).is_some();
+        let may_ask = now >= self.term.retry_at;
+        match self.stage {
+            Stage::Waiting { .. } => self.claim(),
+            // A job that Slurm is already ending has until KILL to finish its save.
+            _ if self.cancelled_by.is_some() && now < at.end + self.settings.job.stop_timeout / 2 => {}
+            _ if self.cancelled_by.is_some() && !self.is_preempted() => {}
+            _ if now >= at.last && may_ask => self.requeue(),
+            _ if is_free && now >= at.stop && !is_saving && may_ask => {
+                self.term.retry_at = now + RETRY_AFTER;
+                self.begin_to_leave(now, at.end, None);
+            }
+            _ if is_free && now < at.stop && !awaits_restart && may_ask => {
+                // A job that has no handler yet is asked again.
+                self.term.retry_at = now + (at.stop - now) / 2;
+                self.begin_to_leave(now, at.end, Some(at.stop - now));
+            }
+            _ => {}
+        }
+    }
+
+    fn begin_to_leave(&mut self, now: Duration, end: Duration, save_within: Option<Duration>) {
+        let reason = if self.is_preempted() { Reason::Preempted } else { Reason::TimeLimit };
+        let action =
+            self.own_restart(reason, format!("its allocation ends in {}", span(end.saturating_sub(now))));
+        let save_within_ms = save_within.map(|within| within.as_millis() as u64);
+        self.effects.push(Effect::Begin(Action { save_within_ms, ..action }));
+    }
+
+    /// Whether the next attempt belongs in another allocation.
+    pub(super) fn is_due_to_requeue(&self) -> bool {
+        let is_ordered = |action: &Action| action.action == ActionKind::Migrate || is_for_the_end(action);
+        let is_late = self.attempt.exit.is_some() && self.moments().is_some_and(|at| self.now >= at.save);
+        self.may_requeue()
+            && (self.is_preempted() || is_late || self.restart.as_ref().is_some_and(is_ordered))
+    }
+
+    /// Allocations in a row that have left the job no further, with this one.
+    fn futile(&self) -> u32 {
+        let step = self.resume.as_ref().and_then(|resume| resume.step).filter(|_| self.is_between_attempts());
+        let before = self.settings.batch.as_ref().map_or(0, |batch| batch.futile);
+        match self.term.fate {
+            _ if self.term.has_saved && (step.is_none() || step > self.term.first_step) => 0,
+            Some(Fate::Runs(_)) | None => before + 1,
+            _ => before,
+        }
+    }
+
+    fn is_between_attempts(&self) -> bool {
+        self.stage == Stage::Requeueing
+    }
+
+    /// Slurm's own limit on requeues does not count those that a job asks for.
+    pub(super) fn requeue(&mut self) {
+        let limit = self.settings.job.max_restarts.unwrap_or(0);
+        if self.term.is_asking {
+            return;
+        } else if self.futile() <= limit {
+            self.term.is_asking = true;
+            let leaving = self.restart.as_ref().and_then(|action| action.exclude.clone());
+            return self.effects.push(Effect::Requeue { leaving });
+        }
+        self.term.retry_at = Duration::MAX;
+        if self.is_between_attempts() {
+            let count = self.futile();
+            self.fail(format!("{count} allocations in a row have left no newer checkpoint; ask for more time, or save sooner"));
+        }
+    }
+
+    pub(super) fn requeued(&mut self, now: Duration, result: Result<(), String>) {
+        self.term.is_asking = false;
+        let Err(cause) = result else {
+            let futile = self.futile();
+            self.settings.batch.iter_mut().for_each(|batch| batch.futile = futile);
+            let action = self.restart.take().or_else(|| self.save.take()?.action);
+            let detail = action.as_ref().map_or("its allocation ends", |action| &action.detail).to_owned();
+            if let Some(action) = action {
+                self.record(What::finished(action, Outcome::Succeeded, "Slurm has the job in its queue"));
+            }
+            self.term.requeued_for = Some(detail);
+            return self.heard_from_slurm(now, Fate::Requeued);
+        };
+        self.term.retry_at =
+            now + RETRY_AFTER.max(self.moments().map_or(now, |at| at.stop).saturating_sub(now) / 2);
+        let cause = format!("the job could not be requeued ({cause})");
+        match self.restart.take_if(|_| self.stage == Stage::Requeueing) {
+            Some(action) => self.record(What::finished(action, Outcome::Failed, cause)),
+            None => self.effects.push(Effect::Warn(cause)),
+        }
+        match self.stage {
+            Stage::Requeueing if self.cancelled_by.is_some() => self.conclude(),
+            Stage::Requeueing => self.spawn(),
+            _ => {}
+        }
+    }
+
+    /// Ends the run without ending the job, if Slurm will start it again.
+    pub(super) fn leave_to_slurm(&mut self) -> bool {
+        let is_requeued = self.term.fate == Some(Fate::Requeued) && !self.is_cancel_meant;
+        let Some(Batch { slurm_job, futile, .. }) = self.settings.batch.clone().filter(|_| is_requeued)
+        else {
+            return false;
+        };
+        let (detail, futile) = match self.term.requeued_for.take() {
+            Some(detail) => (detail, futile),
+            None => ("it was preempted, or someone else requeued it".into(), self.futile()),
+        };
+        self.drop_actions(Outcome::Cancelled, "the job was requeued first");
+        let save_ms = self.save_time().map(|time| time.as_millis() as u64);
+        self.last_word = Some((What::JobRequeued { slurm_job, detail, futile, save_ms }, REQUEUED_STATUS));
+        self.closed();
+        true
+    }
+}
+
+/// The allocation's end waits for no budget, and needs no stall.
+pub fn is_for_the_end(action: &Action) -> bool {
+    matches!(action.reason, Reason::TimeLimit | Reason::Preempted)
+}

@@ -1,0 +1,262 @@
+//! A trial of save, kill and resume. It takes the place of the runner's agent, and so sees what a site would.
+
+use std::io::{self, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
+
+use relume_protocol::command::{Confirmed, FromAgent, FromRunner, Wish};
+use relume_protocol::event::{ActionKind, Event, Outcome, What, json_line, words};
+use relume_protocol::id::{self, ActionId};
+use relume_protocol::job_file::Job;
+use relume_protocol::sample::JobSample;
+use relume_protocol::units::span;
+use serde::Serialize;
+
+use super::{Connection, Runner, RunnerError, wishes};
+use crate::socket::receive;
+
+const INTERVAL: Duration = Duration::from_millis(50);
+/// A job that starts over must not get as far as the save before its first step is seen.
+const WARM_STEPS: u32 = 4;
+const WARM_FOR: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Verdict {
+    /// `None` if the rehearsal could not tell.
+    pub carried_on: Option<bool>,
+    pub detail: String,
+    pub checkpoint: Option<String>,
+    pub first_step: Option<u64>,
+    pub step_at_save: Option<u64>,
+    pub step_after_resume: Option<u64>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Cue {
+    Save,
+    Kill(u32),
+    End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Warming,
+    /// A checkpoint that is whole before then may have been begun too early to tell anything.
+    Saving {
+        counts_from: Duration,
+    },
+    Killed,
+    Resumed {
+        attempt: u32,
+    },
+    Over,
+}
+
+struct Rehearsal {
+    /// Whether the job stops after a save, if it can be asked for one.
+    stops: Option<bool>,
+    settle: Duration,
+    stage: Stage,
+    pid: u32,
+    /// When the attempt first made progress, and how often it has been seen to.
+    progress: Option<(Duration, u32)>,
+    last: (Option<u64>, u64),
+    verdict: Verdict,
+}
+
+impl Rehearsal {
+    fn new(stops: Option<bool>, settle: Duration) -> Self {
+        Self {
+            stops,
+            settle,
+            stage: Stage::Warming,
+            pid: 0,
+            progress: None,
+            last: (None, 0),
+            verdict: Verdict::default(),
+        }
+    }
+
+    fn conclude(&mut self, carried_on: Option<bool>, detail: String) -> Option<Cue> {
+        (std::mem::replace(&mut self.stage, Stage::Over) != Stage::Over).then(|| {
+            (self.verdict.carried_on, self.verdict.detail) = (carried_on, detail);
+            Cue::End
+        })
+    }
+
+    fn see_status(&mut self, now: Duration, job: &JobSample) -> Option<Cue> {
+        match self.stage {
+            Stage::Warming => self.warm(now, job),
+            Stage::Resumed { attempt } if attempt == job.attempt => self.judge(job),
+            _ => None,
+        }
+    }
+
+    fn warm(&mut self, now: Duration, job: &JobSample) -> Option<Cue> {
+        let before = std::mem::replace(&mut self.last, (job.step, job.advances));
+        if job.step != before.0 {
+            // What a job prints before its first step is no progress of that kind.
+            self.progress.take_if(|_| before.0.is_none());
+        } else if job.step.is_some() || job.advances == before.1 {
+            return None;
+        }
+        self.verdict.first_step = self.verdict.first_step.or(job.step);
+        let (since, count) = self.progress.get_or_insert((now, 0));
+        *count += 1;
+        // A job that has printed no step yet may still be starting.
+        let patience = if job.step.is_some() { WARM_FOR } else { 15 * WARM_FOR };
+        if *count < WARM_STEPS || now - *since < patience {
+            return None;
+        }
+        self.verdict.step_at_save = job.step;
+        self.stage =
+            Stage::Saving { counts_from: if self.stops.is_some() { now } else { now + self.settle } };
+        self.stops.map(|_| Cue::Save)
+    }
+
+    fn judge(&mut self, job: &JobSample) -> Option<Cue> {
+        let Some((first, saved)) =
+            self.verdict.first_step.zip(self.verdict.step_at_save).filter(|(first, saved)| first < saved)
+        else {
+            let detail =
+                "it resumed, but shows no rising step count to tell from where; give progress.pattern";
+            return (job.advances > 0).then(|| self.conclude(None, detail.into()))?;
+        };
+        // A progress bar shows 0 before it skips ahead.
+        let step = job.step.filter(|&step| step > 0)?;
+        self.verdict.step_after_resume = Some(step);
+        if step > first.midpoint(saved) {
+            self.conclude(
+                Some(true),
+                format!("it had passed step {saved} when it saved, and carried on at step {step}"),
+            )
+        } else {
+            let remedy = "check resume_args, or have the job read RELUME_CHECKPOINT";
+            self.conclude(
+                Some(false),
+                format!("it had passed step {saved} when it saved, and began again at step {step}; {remedy}"),
+            )
+        }
+    }
+
+    fn see_event(&mut self, now: Duration, event: &Event) -> Option<Cue> {
+        match (&event.what, self.stage) {
+            (What::AttemptStarted { pid, .. }, Stage::Warming) => self.pid = *pid,
+            (What::CheckpointCompleted { .. }, Stage::Saving { counts_from }) if now >= counts_from => {
+                self.stage = Stage::Killed;
+                return (self.stops != Some(true)).then_some(Cue::Kill(self.pid));
+            }
+            (What::AttemptStarted { checkpoint: None, .. }, Stage::Killed) => {
+                return self.conclude(
+                    Some(false),
+                    "no checkpoint was whole after the kill, so it began again".into(),
+                );
+            }
+            (What::AttemptStarted { checkpoint, .. }, Stage::Killed) => {
+                self.verdict.checkpoint = checkpoint.clone();
+                self.stage = Stage::Resumed { attempt: event.about.as_ref()?.attempt };
+            }
+            (What::AttemptEnded { .. }, Stage::Saving { .. }) if self.stops == Some(true) => {}
+            (
+                What::AttemptEnded { exit_code: Some(0), .. },
+                Stage::Warming | Stage::Saving { .. } | Stage::Resumed { .. },
+            ) => {
+                return self
+                    .conclude(None, format!("it ended {}; rehearse with a longer run", self.waiting_for()));
+            }
+            (What::AttemptEnded { .. }, Stage::Warming | Stage::Saving { .. } | Stage::Resumed { .. })
+            | (
+                What::ActionWithheld(_)
+                | What::ActionFinished { outcome: Outcome::Failed, .. }
+                | What::JobFinished { .. },
+                _,
+            ) => {
+                let has_failed = self.stage != Stage::Warming
+                    && !matches!(event.what, What::JobFinished { outcome: Outcome::Cancelled, .. });
+                return self.conclude(
+                    has_failed.then_some(false),
+                    format!("{}, {}", self.waiting_for(), words::sentence(event, None)),
+                );
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn waiting_for(&self) -> &'static str {
+        match self.stage {
+            Stage::Warming => "before it had shown enough progress",
+            Stage::Saving { .. } => "before a checkpoint was whole",
+            _ => "before it showed a step after resuming",
+        }
+    }
+}
+
+/// Runs the job until there is a verdict, or for no longer than `within`, and then cancels it.
+pub fn rehearse(
+    mut runner: Runner,
+    within: Duration,
+    witness: impl FnMut(&Event),
+) -> Result<Verdict, RunnerError> {
+    // They tell of an earlier run, and stay in the journal for a real agent.
+    runner.past.unconfirmed.clear();
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.write_all(&json_line(&FromAgent::Welcome { node: crate::host_name(), interval: INTERVAL }))?;
+    let (job, job_id): (&Job, _) = (&runner.job, runner.id.clone());
+    let settle = job.checkpoint.as_ref().map(|spec| spec.settle).unwrap_or_default();
+    let mut rehearsal = Rehearsal::new(job.request().map(|request| request.stops), settle);
+    let connection = Connection::over(theirs, &job_id)?;
+
+    let (heard, inbox) = channel();
+    let (mut reader, over) = (BufReader::new(ours.try_clone()?), heard.clone());
+    crate::spawn("hearing", move || {
+        std::iter::from_fn(|| receive(&mut reader)).all(|it| heard.send(Some(it)).is_ok())
+    });
+    let directing = crate::spawn("rehearsal", move || -> io::Result<Verdict> {
+        let started = Instant::now();
+        loop {
+            let cue = match inbox.recv_timeout(INTERVAL) {
+                Ok(None) | Err(RecvTimeoutError::Disconnected) => return Ok(rehearsal.verdict),
+                Ok(Some(FromRunner::Status(job))) => rehearsal.see_status(started.elapsed(), &job),
+                Ok(Some(FromRunner::Entry(entry))) => {
+                    let cue = rehearsal.see_event(started.elapsed(), &entry.event);
+                    ours.write_all(&json_line(&FromAgent::Confirmed(Confirmed {
+                        origin: entry.origin,
+                        sequence: entry.sequence,
+                    })))?;
+                    cue
+                }
+                _ => None,
+            };
+            let late = || format!("{} passed {}", span(within), rehearsal.waiting_for());
+            let late = (started.elapsed() > within).then(late);
+            // A runner that has just ended takes no wish, and needs none.
+            let _ = match cue.or_else(|| rehearsal.conclude(None, late?)) {
+                Some(Cue::Save) => {
+                    let action = if rehearsal.stops == Some(true) {
+                        ActionKind::Restart
+                    } else {
+                        ActionKind::Checkpoint
+                    };
+                    wishes::send(
+                        &job_id,
+                        &Wish::Act { id: ActionId::new(id::random(), 1), action, force: false },
+                    )
+                }
+                Some(Cue::Kill(pid)) => kill(pid),
+                Some(Cue::End) => wishes::send(&job_id, &Wish::Cancel),
+                None => Ok(()),
+            };
+        }
+    });
+    runner.run(connection, false, witness)?;
+    let _ = over.send(None);
+    Ok(directing.join().map_err(|_| io::Error::other("the rehearsal has failed"))??)
+}
+
+/// The runner ends the attempt's other processes as it would after any crash.
+fn kill(pid: u32) -> io::Result<()> {
+    let pid = rustix::process::Pid::from_raw(pid as i32).ok_or(io::ErrorKind::NotFound)?;
+    Ok(rustix::process::kill_process(pid, rustix::process::Signal::KILL)?)
+}
