@@ -1,4 +1,4 @@
-"""Fits a small network on each rank's share of random batches. It saves, and resumes from RELUME_CHECKPOINT."""
+"""Fits a small network to random batches. It saves, and resumes from RELUME_CHECKPOINT."""
 
 import hashlib
 import os

@@ -124,7 +124,15 @@ impl<'a> Site<'a> {
     }
 
     pub fn start_agent(&self, node: &str) -> Running {
-        self.scene.start(node, AGENT, &format!("{} --peer-listen {ANY_PORT}", Self::agent_args(node)))
+        self.start_agent_with(node, "")
+    }
+
+    pub fn start_agent_with(&self, node: &str, variables: &str) -> Running {
+        self.scene.start(
+            node,
+            "env",
+            &format!("{variables}{AGENT} {} --peer-listen {ANY_PORT}", Self::agent_args(node)),
+        )
     }
 
     /// The first that is ready.

@@ -4,7 +4,7 @@ use crate::cluster::*;
 use crate::harness::*;
 
 /// Builds the fake, with two cards in each of these folders. Returns the variables that lead to each.
-fn cards<const N: usize>(scene: &Scene, folders: [&str; N]) -> [String; N] {
+pub fn cards<const N: usize>(scene: &Scene, folders: [&str; N]) -> [String; N] {
     scene.example("gpu", "gpu");
     scene.shell("cc -shared -fPIC -o gpu/libnvidia-ml.so.1 gpu/fake-nvml.c");
     folders.map(|folder| {
@@ -66,13 +66,7 @@ fn a_fault_leads_to_a_checkpoint_and_a_migration() {
     let scene = Scene::alone();
     let variables = cards(&scene, ["cards-n1", "cards-n2"]);
     let site = Site::start(&scene, &shared_kafka(), "--store store --allow-root-jobs", "", 1);
-    let agent = |(node, variables)| {
-        scene.start(
-            node,
-            "env",
-            &format!("{variables} {AGENT} {} --peer-listen {ANY_PORT}", Site::agent_args(node)),
-        )
-    };
+    let agent = |(node, variables)| site.start_agent_with(node, &format!("{variables} "));
     let _agents: Vec<_> = ["n1", "n2"].into_iter().zip(&variables).map(agent).collect();
     site.await_nodes(2);
     scene.job(&format!("{LOAD} --steps 200 --step-time 50ms"), PROTECTED);

@@ -49,6 +49,10 @@ fn a_check_shows_what_matched_and_changes_nothing() {
 
     std::fs::write(scene.path("other/ckpt_5.pt"), whole).unwrap();
     assert!(scene.complaint("run job.toml", 2).contains("give checkpoint.path"));
+    assert!(
+        scene.stdout("run job.toml --check --from other/ckpt_5.pt").ends_with("start from other/ckpt_5.pt\n")
+    );
+    assert!(scene.stdout("run job.toml --check --fresh").ends_with("start from the beginning\n"));
     assert!(!scene.path(".relume").exists() && !scene.path("started").exists());
 }
 

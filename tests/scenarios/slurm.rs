@@ -42,7 +42,7 @@ fn field(scene: &Scene, job: &str, name: &str) -> String {
 /// Its last state, and how often it was requeued.
 fn ending(scene: &Scene, job: &str) -> [String; 2] {
     wait_for(|| scene.shell(&format!("squeue -h -j {job}")).is_empty().then_some(()));
-    eprintln!("{}", scene.shell("grep -hv '^step' *.out || true"));
+    eprintln!("{}", scene.shell("grep -hv -e '^step' -e '^relume: {' *.out || true"));
     ["JobState", "Restarts"].map(|name| field(scene, job, name))
 }
 

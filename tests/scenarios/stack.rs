@@ -162,7 +162,8 @@ fn a_rule_fires_and_a_job_migrates_once_and_every_panel_has_data() {
     let mut site = Site::start(&scene, &shared_kafka(), "--store store --allow-root-jobs", &tables, 2);
     site.collectors.clear();
     site.collectors = (0..2).map(|number| site.start_collector_with(number, &format!("{otlp} "))).collect();
-    let _agents = ["n1", "n2"].map(|node| site.start_agent(node));
+    let [fake] = crate::gpus::cards(&scene, ["cards"]);
+    let _agents = ["n1", "n2"].map(|node| site.start_agent_with(node, &format!("{fake} ")));
     site.await_nodes(2);
     let (prometheus, _servers) = start_monitoring(&scene, &site, port);
     scene.write(
@@ -225,8 +226,10 @@ fn a_rule_fires_and_a_job_migrates_once_and_every_panel_has_data() {
     );
 
     let hung_job = scene.event("attempt_started", 1)["job_id"].as_str().unwrap().to_owned();
+    scene.write("cards/0/users", &format!("{} 4096 90", events.field("attempt_started", "pid")[1]));
     site.command("checkpoint mover --wait");
     for last in [
+        "job_gpus_busy",
         "actions_withheld_total",
         "finding_confidence_ratio",
         &format!("job_checkpoint_cost_seconds{{node='{node}'}}"),

@@ -42,6 +42,7 @@ if [ ! -x "$cache/bin/criu" ]; then
     state=$(mktemp -d)
     mkdir -p "$state"/{lists,archives}/partial
     touch "$state/status"
+    # shellcheck disable=SC2016 # The variable is apt's.
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > "$state/sources.list"
     private=(-qq -o APT::Sandbox::User=root -o Debug::NoLocking=1 -o "Dir::State::Lists=$state/lists" -o "Dir::State::status=$state/status"

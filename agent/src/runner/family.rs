@@ -166,9 +166,12 @@ impl Family {
     pub fn addressees(&self, root: u32, to: Target) -> Vec<Member> {
         let mut members = self.members();
         members.retain(|member| member.stat.state != b'Z');
-        // `srun` would pass the signal on to tasks that may have no handler.
-        if to == Target::Command && !members.iter().any(|member| member.pid == root && is_srun(member)) {
-            members.retain(|member| member.pid == root);
+        if to == Target::Command {
+            // `srun` would pass the signal on to its tasks, whether or not they have a handler.
+            let stands_for_tasks = members.iter().any(|member| member.pid == root && is_srun(member));
+            let known = crate::lock(&self.0);
+            members
+                .retain(|it| if stands_for_tasks { known.tasks.contains(&it.key()) } else { it.pid == root });
             return members;
         }
         let pids = members.iter().map(|member| member.pid);

@@ -25,7 +25,7 @@ use relume_protocol::event::{Event, Outcome};
 use relume_protocol::id::{self, JobId, is_name_char};
 use relume_protocol::job_file::{Format, Job};
 
-use crate::checkpoint::{Choice, Ending, Found, Report, Tracker, Unreadable};
+use crate::checkpoint::{Ending, Found, Report, Tracker, Unreadable};
 use crate::custody::Custody;
 use crate::slurm::Allocation;
 use journal::{Journal, JournalError, Past, Record};
@@ -80,21 +80,36 @@ pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
     job.folder.join(".relume").join(name)
 }
 
-/// What the job's globs match, and where `relume run` would resume. It writes nothing.
-pub fn survey(job: &Job, state: &Path) -> Result<(Vec<Found>, Choice), RunnerError> {
+/// What the job's globs match, and where a run would begin. It writes nothing.
+pub fn survey(job: &Job, state: &Path, begin: &Begin) -> Result<(Vec<Found>, Option<PathBuf>), RunnerError> {
     let Some(spec) = &job.checkpoint else { return Ok(Default::default()) };
     let past = journal::peek(state);
     let ending = if past.was_killed() { Ending::Abrupt } else { Ending::Unobserved };
-    let (found, choice) = Tracker::new(spec, &job.folder, state, &past.standings).survey(ending)?;
+    let tracker = || Tracker::new(spec, &job.folder, state, &past.standings);
+    let (found, choice) = tracker().survey(ending)?;
     let mut folders = found.iter().filter(|it| it.objection.is_none()).filter_map(|it| it.path.parent());
-    if spec.are_paths_guessed
-        && past.attempts == 0
-        && let Some(first) = folders.next()
-        && let Some(other) = folders.find(|other| *other != first)
-    {
-        return Err(RunnerError::Ambiguous(first.to_owned(), other.to_owned()));
-    }
-    Ok((found, if past.outcome == Some(Outcome::Succeeded) { Choice::default() } else { choice }))
+    let start = match begin {
+        Begin::From(path) => match tracker().objection_to(path)? {
+            Some(cause) => return Err(RunnerError::From { path: path.clone(), cause }),
+            None => Some(path.clone()),
+        },
+        Begin::Resume if past.outcome != Some(Outcome::Succeeded) => {
+            if let Some(first) = folders.next().filter(|_| spec.are_paths_guessed && past.attempts == 0)
+                && let Some(other) = folders.find(|other| *other != first)
+            {
+                return Err(RunnerError::Ambiguous(first.to_owned(), other.to_owned()));
+            }
+            choice.resume.map(|resume| resume.path)
+        }
+        _ => None,
+    };
+    Ok((found, start))
+}
+
+/// A format's guess at the paths may match the checkpoints of several runs.
+fn check_guess(job: &Job, state: &Path) -> Result<(), RunnerError> {
+    let is_guessed = job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed);
+    is_guessed.then(|| survey(job, state, &Begin::Resume)).transpose().map(drop)
 }
 
 /// Whether this host has what the job's format needs. Gives CRIU's version, if that is the one.
@@ -119,8 +134,8 @@ pub struct Runner {
 impl Runner {
     pub fn open(job: Job, state: &Path, begin: &Begin) -> Result<Self, RunnerError> {
         check_host(&job)?;
-        if *begin == Begin::Resume && job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed) {
-            survey(&job, state)?;
+        if *begin == Begin::Resume {
+            check_guess(&job, state)?;
         }
         let (mut journal, mut past) = Journal::open(state)?;
         let state = state.canonicalize()?;

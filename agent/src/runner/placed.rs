@@ -86,6 +86,9 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
         .map_err(|cause| format!("cannot write {path:?}: {cause}"))?;
     let placements = job.folder.join(".relume").join(id.as_str());
     let state = placements.join(placement.to_string());
+    if !start.has_run {
+        super::check_guess(&job, &state)?;
+    }
     let (mut journal, mut past) = match Journal::open(&state) {
         Err(JournalError::Locked(_)) => return Ok(()),
         opened => opened?,

@@ -94,7 +94,7 @@ impl Allocation {
         }
         excluded.insert(node.to_owned());
         let partition = view.text("Partition").unwrap_or_default();
-        let nodes = self.client.ask(&["sinfo", "-a", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
+        let nodes = self.client.ask(&["sinfo", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
         let is_usable = |(name, state): &(&str, &str)| {
             !excluded.contains(*name)
                 && !state.ends_with('*')

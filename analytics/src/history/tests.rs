@@ -2,7 +2,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_protocol::sample::Sample;
+use relume_protocol::counters::GpuCounter;
+use relume_protocol::sample::{Gpu, Labels, Sample};
 
 use super::*;
 use crate::testing::{Node, process};
@@ -20,7 +21,11 @@ fn samples() -> Vec<Arc<Sample>> {
         if index % 4 > 0 {
             let mut extra = process(30, 10, "a) R 1 (b\n", None);
             Arc::make_mut(&mut extra.identity).start_ticks = index as u64 / 2;
+            Arc::make_mut(&mut extra.identity).labels =
+                Labels { slurm_job: Some(7), container: Some("c".into()), pod: Some("p".into()) };
             nodes[0].0.processes.push(extra);
+            let counters = [(GpuCounter::FirstXid, index as u64)].into_iter().collect();
+            nodes[1].0.gpus = vec![Gpu { uuid: "GPU-a".into(), name: "card".into(), counters }; index % 3];
         }
         samples.extend(nodes.each_mut().map(Node::next));
     }
@@ -86,13 +91,13 @@ fn segments_go_with_age_and_a_crash_leaves_nothing_behind() {
         path("nodes/day=1970-01-01/00000003.draft"),
     )
     .unwrap();
-    for table in [NODES, PROCESSES, JOBS] {
+    for table in [NODES, PROCESSES, JOBS, GPUS] {
         let oldest = std::fs::File::open(path(table).join("day=1970-01-01/00000001.parquet")).unwrap();
         oldest.set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     Writer::open(folder.path(), u64::MAX).unwrap().expire(Timestamp::from_second(1).unwrap());
     assert_eq!(read(folder.path()).unwrap(), samples[10..20]);
-    for table in [NODES, PROCESSES, JOBS] {
+    for table in [NODES, PROCESSES, JOBS, GPUS] {
         assert_eq!(path(table).join("day=1970-01-01").read_dir().unwrap().count(), 1);
     }
 }

@@ -151,8 +151,10 @@ fn ending(left: usize, in_slurm: Option<&SlurmDrain>, is_late: bool) -> Option<(
                 "the jobs that can move have left; in Slurm it was closed already ({reason}), and stays so"
             ),
         ),
-        Some(SlurmDrain::NoSlurm) | None => {
-            (Outcome::Succeeded, "it has no submitted job, and gets none".into())
-        }
+        None => (
+            Outcome::Succeeded,
+            "it has no submitted job, and gets none; any Slurm there is told once its agent answers".into(),
+        ),
+        Some(SlurmDrain::NoSlurm) => (Outcome::Succeeded, "it has no submitted job, and gets none".into()),
     })
 }

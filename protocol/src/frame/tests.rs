@@ -4,9 +4,9 @@ use std::time::Duration;
 use prost::Message;
 
 use super::*;
-use crate::counters::{NodeCounter, ProcessCounter};
+use crate::counters::{GpuCounter, NodeCounter, ProcessCounter};
 use crate::id::JobId;
-use crate::sample::{Identity, JobSample, Process, Sample};
+use crate::sample::{Gpu, Identity, JobSample, Labels, Process, Sample};
 
 fn process(pid: u32, rng: &mut fastrand::Rng) -> Process {
     let identity = Identity { pid, start_ticks: rng.u64(..), name: format!("p{pid}"), ..Identity::default() };
@@ -20,6 +20,9 @@ fn samples(seed: u64, count: u64) -> Vec<Sample> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut sample = Sample::empty("n1".parse().unwrap(), seed, Duration::from_secs(1));
     sample.jobs.push(JobSample::starting(JobId::new(1, seed), "a \"job\"\n".into(), 1));
+    let counters =
+        GpuCounter::ALL.iter().filter_map(|&counter| rng.bool().then(|| (counter, rng.u64(..)))).collect();
+    sample.gpus.push(Gpu { uuid: "GPU-a".into(), name: "a card".into(), counters });
     let next = |sequence| {
         sample.sequence = sequence;
         sample.monotonic += sample.interval;
@@ -31,6 +34,11 @@ fn samples(seed: u64, count: u64) -> Vec<Sample> {
                 1 => process.counters.set(ProcessCounter::ReadBytes, Some(rng.u64(..2))),
                 2 => process.state = b'R',
                 3 => Arc::make_mut(&mut process.identity).rank = Some(rng.u32(..4)),
+                4 => {
+                    let (container, pod) = (Some("c".into()), rng.bool().then(|| "p".into()));
+                    Arc::make_mut(&mut process.identity).labels =
+                        Labels { slurm_job: Some(rng.u32(..)), container, pod }
+                }
                 _ => {}
             }
         }

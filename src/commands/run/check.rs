@@ -3,21 +3,21 @@
 use std::io::Write;
 use std::path::Path;
 
-use relume_agent::runner;
+use relume_agent::runner::{self, Begin};
 use relume_protocol::job_file::Job;
 use relume_protocol::text::Plain;
 use relume_protocol::units::size;
 
 const MOST_LISTED: usize = 20;
 
-pub fn run(job: &Job, state: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+pub fn run(job: &Job, state: &Path, begin: &Begin, out: &mut impl Write) -> anyhow::Result<()> {
     let mut say = |line: String| writeln!(out, "{}", Plain(line));
     super::plan::describe(job).into_iter().try_for_each(&mut say)?;
     runner::check_host(job)?.into_iter().try_for_each(|version| say(format!("CRIU {version} works here")))?;
     if job.checkpoint.is_none() {
         return Ok(());
     }
-    let (found, choice) = runner::survey(job, state)?;
+    let (found, start) = runner::survey(job, state, begin)?;
     let short = |path: &Path| path.strip_prefix(&job.folder).unwrap_or(path).display().to_string();
     say(format!(
         "matched: {}",
@@ -34,6 +34,6 @@ pub fn run(job: &Job, state: &Path, out: &mut impl Write) -> anyhow::Result<()> 
     if found.len() > MOST_LISTED {
         say(format!("  and {} older ones", found.len() - MOST_LISTED))?;
     }
-    let start = choice.resume.map_or_else(|| "the beginning".into(), |resume| short(&resume.path));
+    let start = start.map_or_else(|| "the beginning".into(), |path| short(&path));
     Ok(say(format!("it would start from {start}"))?)
 }

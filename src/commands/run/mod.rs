@@ -83,8 +83,13 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut job, state) = args.job.load()?;
     let model = args.model.load()?;
+    let begin = match args.from {
+        Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
+        None if args.fresh => Begin::Fresh,
+        None => Begin::Resume,
+    };
     if args.check {
-        return check::run(&job, &state, &mut std::io::stdout()).map(|()| ExitCode::SUCCESS);
+        return check::run(&job, &state, &begin, &mut std::io::stdout()).map(|()| ExitCode::SUCCESS);
     } else if args.detached {
         rustix::process::setsid()?;
     } else if args.detach {
@@ -103,12 +108,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         narrate::say("the job has succeeded in an earlier allocation of this Slurm job");
         return Ok(ExitCode::SUCCESS);
     }
-    let begin = match args.from {
-        _ if batch.is_rerun => Begin::Resume,
-        Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
-        None if args.fresh => Begin::Fresh,
-        None => Begin::Resume,
-    };
+    let begin = if batch.is_rerun { Begin::Resume } else { begin };
 
     let plan = plan::describe(&job);
     let runner = Runner::open(job, &state, &begin)?.within(batch.allocation);

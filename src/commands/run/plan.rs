@@ -50,7 +50,9 @@ pub fn describe(job: &Job) -> Vec<String> {
     lines.push(format!("progress: {sign} in {source}{stall}"));
     lines.extend(job.memory_limit_bytes.map(|limit| format!("memory limit: {}", size(limit))));
     if job.slurm_requeue {
-        lines.push("Slurm: it saves ahead of its time limit or on a bad node, and is requeued".into());
+        lines.push(
+            "in a Slurm batch job: it saves ahead of its time limit or on a bad node, and is requeued".into(),
+        );
     }
     lines
 }

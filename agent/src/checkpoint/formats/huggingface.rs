@@ -5,6 +5,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Check, torch};
 use crate::checkpoint::Set;
@@ -47,6 +48,9 @@ pub fn inspect(set: &mut Set) -> Result<Check, Unreadable> {
             {
                 return lacks(shard);
             }
+        }
+        if file.name().ends_with("config.json") && file.json::<IgnoredAny>()?.is_none() {
+            return Ok(torch::cut_short(file));
         }
         has_weights |=
             file.path.strip_prefix(&set.path).is_ok_and(|it| it.to_string_lossy().contains("model"));

@@ -116,9 +116,9 @@ impl Life {
                 self.term.retry_at = now + RETRY_AFTER;
                 self.begin_to_leave(now, at.end, None);
             }
-            _ if is_free && now < at.stop && !awaits_restart && may_ask => {
+            _ if is_free && now + RETRY_AFTER / 2 < at.stop && !awaits_restart && may_ask => {
                 // A job that has no handler yet is asked again.
-                self.term.retry_at = now + (at.stop - now) / 2;
+                self.term.retry_at = now + RETRY_AFTER.max((at.stop - now) / 2);
                 self.begin_to_leave(now, at.end, Some(at.stop - now));
             }
             _ => {}

@@ -3,12 +3,13 @@
 mod alerts;
 mod findings;
 mod nodes;
+mod slurm;
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_bus::ClusterKey;
 use relume_protocol::command::{Command, Duty, Expiry};
 use relume_protocol::event::{Allows, Departure, Finding, FindingKind, Outcome};
-use relume_protocol::health::{Counts, Hosts, NodeReport, Peer, Reach};
+use relume_protocol::health::{Counts, Hosts, NodeReport, Peer, Reach, SlurmDrain};
 use relume_protocol::sample::{JobSample, Phase};
 
 use super::sight::ORDER_LIFE;
@@ -37,6 +38,9 @@ struct Host {
     placements: Vec<(JobId, u32)>,
     slots: u32,
     cpu_busy_share: f64,
+    slurm_drain: Option<SlurmDrain>,
+    /// Beside those of the site's own fields.
+    jobs: Vec<Assessment>,
 }
 
 struct Site {
@@ -72,8 +76,15 @@ fn assessment(id: JobId) -> Assessment {
 
 impl Site {
     fn of_nodes(mode: Mode, nodes: usize) -> Self {
-        let host =
-            Host { is_heard: true, unreached_by: 0, placements: Vec::new(), slots: 1, cpu_busy_share: 0.0 };
+        let host = Host {
+            slurm_drain: None,
+            jobs: Vec::new(),
+            is_heard: true,
+            unreached_by: 0,
+            placements: Vec::new(),
+            slots: 1,
+            cpu_busy_share: 0.0,
+        };
         let mut site = Self {
             controller: Controller::new("c".into(), Rules::of_mode(mode), 1),
             now: Now::default(),
@@ -272,7 +283,7 @@ impl Site {
             let peers = nodes.neighbours(&node).map(view).collect();
             let Host { slots, placements, .. } = host;
             let report = NodeReport {
-                slurm_drain: None,
+                slurm_drain: host.slurm_drain,
                 node: node.clone(),
                 made,
                 peer_address: None,
@@ -285,8 +296,13 @@ impl Site {
             };
             self.feed(Input::Health(Health::Report(report)));
 
-            let jobs: Vec<_> =
-                [&self.job].into_iter().chain(&self.others).filter(|_| node == name("n1")).cloned().collect();
+            let jobs: Vec<_> = [&self.job]
+                .into_iter()
+                .chain(&self.others)
+                .filter(|_| node == name("n1"))
+                .cloned()
+                .chain(host.jobs)
+                .collect();
             let open_findings =
                 jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
             let load = Load { cpu_busy_share: Some(host.cpu_busy_share), ..Load::default() };

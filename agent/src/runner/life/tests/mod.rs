@@ -1,3 +1,5 @@
+mod requeue;
+
 use libc::{SIGINT, SIGKILL, SIGTERM};
 use relume_protocol::event::{ActionKind, Actor};
 
@@ -16,14 +18,14 @@ struct Run {
 
 impl Run {
     fn new(settings: &str, observe: bool) -> Self {
-        Self::start(settings, observe, None)
+        Self::start(settings, observe, None, None)
     }
 
     fn submitted(settings: &str, action: Option<Action>) -> Self {
-        Self::start(settings, false, Some(Placed { placement: 1, action, finished: None }))
+        Self::start(settings, false, Some(Placed { placement: 1, action, finished: None }), None)
     }
 
-    fn start(settings: &str, observe: bool, placed: Option<Placed>) -> Self {
+    fn start(settings: &str, observe: bool, placed: Option<Placed>, batch: Option<Batch>) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, format!("command = ['x']\n{settings}")).unwrap();
         let job = Job::load(Some(file.path()), |_| ()).unwrap();
@@ -38,7 +40,7 @@ impl Run {
             was_killed: false,
             random: 0,
             placed,
-            batch: None,
+            batch,
         });
         let mut run =
             Self { life, now: Duration::ZERO, journal_works: true, store_works: true, log: Vec::new() };
@@ -103,6 +105,8 @@ impl Run {
             Effect::Record(What::ActionWithheld(action)) => Some(format!("withheld:{}", action.reason)),
             Effect::Record(What::JobFinished { outcome, .. }) => Some(format!("job:{outcome}")),
             Effect::Record(What::PlacementEnded { reason, .. }) => Some(format!("left:{reason}")),
+            Effect::Record(What::JobRequeued { futile, .. }) => Some(format!("requeued:{futile}")),
+            Effect::Requeue { .. } => Some("requeue".into()),
             Effect::Confirm(_) => Some("confirm".into()),
             Effect::Begin(action) => Some(format!("begin:{}", action.reason)),
             Effect::Choose { doubt_last: true, .. } => Some("doubt".into()),

@@ -1,3 +1,5 @@
+mod slurm;
+
 use std::path::Path;
 use std::process::{Command, Stdio};
 
