@@ -11,7 +11,7 @@ cc -Wall -Wextra -Werror -fsyntax-only examples/gpu/fake-nvml.c
 python=(examples/*/*.py agent/src/checkpoint/samples/*.py)
 ruff check --no-cache "${python[@]}"
 ruff format --no-cache --check "${python[@]}"
-mypy --strict --ignore-missing-imports --cache-dir "${XDG_CACHE_HOME:-$HOME/.cache}/relume/mypy" "${python[@]}"
+mypy --strict --implicit-reexport --ignore-missing-imports --cache-dir "${XDG_CACHE_HOME:-$HOME/.cache}/relume/mypy" "${python[@]}"
 biome lint --error-on-warnings collector/templates/live.js
 gofmt -d tests/services/go | diff /dev/null -
 go vet -C tests/services/go ./...
