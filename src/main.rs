@@ -21,8 +21,8 @@ use relume_collector::CollectorError;
 use relume_collector::story::StoryError;
 
 use commands::{
-    act, collector, demo, diagnose, doctor, evaluate, events, explain, init, inject, keys, load, novelty,
-    rehearse, report, run, simulate, status, submit, top, train,
+    act, collector, demo, diagnose, doctor, evaluate, events, explain, forecast, init, inject, keys, load,
+    novelty, rehearse, report, run, simulate, status, submit, top, train,
 };
 
 const HELP: &str = "\
@@ -72,7 +72,8 @@ Train and test:
   evaluate    Score a model on labelled recordings
   load        Run a synthetic job
   inject      Cause a fault for a while
-  simulate    Try the peer watch's topology, or a whole cluster, under failures
+  forecast    Replay a job log, and forecast each job's runtime
+  simulate    Try checkpoint intervals, replicas and deadlines on your traces, or a cluster under failures
 
 Options:
 {options}
@@ -106,6 +107,7 @@ enum Command {
     Events(events::Args),
     Diagnose(diagnose::Args),
     Novelty(novelty::Args),
+    Forecast(forecast::Args),
     Doctor(doctor::Args),
     Up(collector::UpArgs),
     Init(init::Args),
@@ -158,6 +160,7 @@ fn main() -> ExitCode {
         Command::Events(args) => events::run(&args, out),
         Command::Diagnose(args) => diagnose::run(&args, out),
         Command::Novelty(args) => novelty::run(&args, out),
+        Command::Forecast(args) => forecast::run(&args, out),
         Command::Doctor(args) => doctor::run(&args, out),
         Command::Up(args) => collector::up(args),
         Command::Init(args) => init::run(args, out),

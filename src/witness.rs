@@ -59,16 +59,13 @@ impl Witness {
 /// What is not worth a line among the job's own output, or follows from the line beside it.
 fn is_routine(what: &What) -> bool {
     match what {
-        What::ProgressResumed { .. }
-        | What::CheckpointRequested
-        | What::CheckpointCompleted { .. }
-        | What::CheckpointStored { .. } => true,
+        What::ProgressResumed { .. } => true,
         What::ActionFinished { action, outcome } => {
             *outcome == Outcome::Succeeded && action.action == ActionKind::Restart && action.to.is_none()
         }
         // Most close because their attempt has been ended.
         What::FindingClosed(finding) => matches!(finding.kind, FindingKind::Hang | FindingKind::MemoryLeak),
         What::AttemptEnded { exit_code, .. } => *exit_code == Some(0),
-        _ => false,
+        other => other.is_routine(),
     }
 }

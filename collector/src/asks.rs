@@ -3,7 +3,7 @@
 
 use relume_bus::ClusterKey;
 use relume_protocol::event::{
-    Action, ActionKind, Actor, Event, JobRef, Outcome, Reason, Submitted, What, json_line,
+    Action, ActionKind, Actor, Event, JobRef, Outcome, Priority, Reason, Submitted, What, json_line,
 };
 use relume_protocol::id::{ActionId, JobId, NodeName, stable_hash};
 use relume_protocol::job_file::MAX_NAME_BYTES;
@@ -227,6 +227,8 @@ impl Desk<'_> {
         let home = format!("{uid}-{:016x}", stable_hash(format!("{folder:?} {}", job.name).as_bytes()));
         let refusal = if !caller.is_operator && Some(uid) != caller.uid {
             (Refusal::Forbidden, "only an operator may submit a job as another user".into())
+        } else if !caller.is_operator && job.terms.priority == Priority::High {
+            (Refusal::Forbidden, "high priority takes an operator's token".into())
         } else if uid == 0 && !self.allow_root_jobs {
             (
                 Refusal::Forbidden,
@@ -258,6 +260,7 @@ impl Desk<'_> {
                 slots: job.slots,
                 allows: job.allows,
                 home,
+                terms: job.terms,
                 sealed: self.key.encrypt(job_id.as_str(), text),
             };
             return Ok(vec![(

@@ -40,6 +40,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use relume_analytics::forecast::Forecaster;
 use relume_analytics::history::Writer;
 use relume_analytics::model::Model;
 use relume_bus::{Bus, BusError, Start, Topic};
@@ -72,6 +73,8 @@ pub struct Settings {
     /// Where runners' heartbeats are. Without it no takeover has its third witness.
     pub store: Option<Replica>,
     pub exports: Exports,
+    /// With what a job log has taught it, if any. The journal comes on top.
+    pub forecaster: Forecaster,
 }
 
 pub struct History {
@@ -139,6 +142,7 @@ pub struct Collector {
 impl Collector {
     pub fn start(bus: Bus, settings: Settings) -> Result<Self, CollectorError> {
         let mut controller = Controller::new(settings.name, settings.rules, id::random());
+        controller.roster.outlook.forecaster = settings.forecaster;
         let metrics = Metrics::new();
         let restore = |entry: &relume_protocol::event::Entry| {
             controller.restore(entry).map(|()| metrics.tally.count(&entry.event))

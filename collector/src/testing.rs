@@ -26,6 +26,7 @@ pub fn started(checkpoint: Option<&str>) -> What {
         node: "n1".parse().unwrap(),
         pid: 7,
         slurm_job: None,
+        slurm_nodes: None,
         checkpoint: checkpoint.map(String::from),
         allows: Allows::default(),
     }

@@ -5,3 +5,4 @@ pub mod inject;
 pub mod load;
 mod strain;
 pub mod topology;
+pub mod traces;

@@ -88,7 +88,11 @@ impl JobId {
 
     /// The id that this job's processes have on the other nodes of its Slurm job.
     pub fn unwrapped(&self, slurm_job: u32) -> Option<Self> {
-        Some(Self::of_slurm(self.0.strip_prefix('u')?.split_once('-')?.0.parse().ok()?, slurm_job))
+        Some(Self::of_slurm(self.owner()?, slurm_job))
+    }
+
+    pub fn owner(&self) -> Option<u32> {
+        self.0.strip_prefix('u')?.split_once('-')?.0.parse().ok()
     }
 
     pub fn belongs_to(&self, uid: u32) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::Allows;
+use crate::event::{Allows, Terms};
 
 /// The most that a [`Submission`] may take as JSON. It stays in the journal, and travels in one Kafka message.
 pub const MAX_BYTES: usize = 512 << 10;
@@ -32,4 +32,6 @@ pub struct NewJob {
     pub slots: u32,
     pub allows: Allows,
     pub submission: Submission,
+    #[serde(flatten)]
+    pub terms: Terms,
 }

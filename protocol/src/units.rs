@@ -61,6 +61,11 @@ pub fn span(duration: Duration) -> String {
     }
 }
 
+/// `12%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
 /// Whole microseconds, as frames and history hold durations.
 pub fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)

@@ -1,5 +1,6 @@
 //! `relume collector` and `relume up`.
 
+use std::collections::HashMap;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
@@ -7,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use relume_agent::daemon::{Agent, Site};
+use relume_analytics::forecast::Forecaster;
 use relume_analytics::history::Writer;
+use relume_analytics::recording::JobLog;
 use relume_bus::{Bus, ClusterKey};
 use relume_collector::controller::Rules;
 use relume_collector::export::{Alertmanagers, Exports, Otlp};
@@ -16,7 +19,7 @@ use relume_protocol::config::{Config, Mode, parse_address};
 use relume_protocol::units::{parse_duration, parse_size};
 use relume_store::Access;
 
-use super::keys::{KEY, TOKEN, write_new};
+use super::keys::{KEY, TOKEN, parse_user, write_new};
 use super::train::ModelChoice;
 use crate::daemon::{self, Wrong};
 use crate::node_agent::Sampling;
@@ -65,11 +68,28 @@ struct Collecting {
     /// History that is older goes too, as in 30d [default: none]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     history_age: Option<Duration>,
+    /// Have runtime forecasts start from this job log: SWF or the output of `sacct -P`, plain or gzip
+    #[arg(long, value_name = "LOG")]
+    job_log: Option<PathBuf>,
     #[command(flatten)]
     model: ModelChoice,
 }
 
 impl Collecting {
+    /// The journal knows users by uid.
+    fn forecaster(&self) -> anyhow::Result<Forecaster> {
+        let (mut forecaster, mut uids) = (Forecaster::default(), HashMap::new());
+        if let Some(path) = &self.job_log {
+            let look_up =
+                |name: &String| parse_user(name).map_or_else(|_| name.clone(), |uid| uid.to_string());
+            let log =
+                JobLog::read(path, |name| uids.entry(name.to_owned()).or_insert_with_key(look_up).clone())?;
+            forecaster.replay(&log.jobs);
+            tracing::info!("forecasts start from the {} jobs in {path:?}", log.jobs.len());
+        }
+        Ok(forecaster)
+    }
+
     fn settings(
         &self,
         state: &Path,
@@ -88,6 +108,7 @@ impl Collecting {
             history: Some(History { writer, segment_samples: SEGMENT_SAMPLES, max_age: self.history_age }),
             http: Some(http),
             exports,
+            forecaster: self.forecaster()?,
             store: store.open()?.into_iter().next(),
         })
     }

@@ -47,12 +47,7 @@ struct Peak {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let is_out = |input: &&PathBuf| {
-        input.canonicalize().is_ok_and(|input| args.out.canonicalize().is_ok_and(|out| out == input))
-    };
-    if let Some(input) = [&args.baseline, &args.table].iter().copied().find(is_out) {
-        return Err(Wrong(format!("--out would replace {input:?}; name another file")).into());
-    }
+    super::spare_inputs(&args.out, [&args.baseline, &args.table])?;
     let baseline = read_baseline(&args.baseline)?;
     let mut novelty =
         Novelty::fit(&baseline.rows).map_err(|error| Wrong(format!("{:?}: {error}", args.baseline)))?;

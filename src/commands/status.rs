@@ -41,7 +41,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         writeln!(out, "No jobs. Start one with `relume run` or `relume submit`.")?;
     } else {
         let header =
-            ["JOB", "ID", "NODE", "STATE", "ATTEMPT", "STEP", "MEMORY", "AT RISK", "LAST CHECKPOINT"];
+            ["JOB", "ID", "NODE", "STATE", "ATTEMPT", "STEP", "ENDS", "MEMORY", "AT RISK", "LAST CHECKPOINT"];
         table(out, header, status.jobs.iter().map(job_row))?;
     }
     for (job, note) in status.jobs.iter().filter_map(|job| Some((job, job.note.as_ref()?))) {
@@ -63,7 +63,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn job_row(job: &JobStatus) -> [String; 9] {
+fn job_row(job: &JobStatus) -> [String; 10] {
     let (name, id, attempt) = (job.job.clone(), job.job_id.to_string(), job.attempt.to_string());
     [
         name,
@@ -72,6 +72,7 @@ fn job_row(job: &JobStatus) -> [String; 9] {
         job.state.clone(),
         attempt,
         job.progress(),
+        job.end(Timestamp::now()),
         job.memory(),
         job.at_risk(),
         job.last_checkpoint(Timestamp::now()),
@@ -79,16 +80,17 @@ fn job_row(job: &JobStatus) -> [String; 9] {
     .map(|cell| Plain(cell).to_string())
 }
 
-pub fn table<const N: usize>(
+pub fn table(
     out: &mut impl Write,
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
+    header: impl IntoIterator<Item: Into<String>>,
+    rows: impl Iterator<Item: IntoIterator<Item = String>>,
 ) -> std::io::Result<()> {
-    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let header: Vec<String> = header.into_iter().map(Into::into).collect();
+    let rows: Vec<Vec<String>> = std::iter::once(header).chain(rows.map(Vec::from_iter)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
+    let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
     rows.iter().try_for_each(|row| {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let line: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         writeln!(out, "{}", line.trim_end())
     })
 }

@@ -1,11 +1,15 @@
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use relume_agent::runner::placed::output_path;
 use relume_collector::asks::Answer;
-use relume_protocol::event::json_line;
+use relume_protocol::event::{Priority, Terms, json_line};
 use relume_protocol::job_file::Job;
 use relume_protocol::submission::{NewJob, Submission};
+use relume_protocol::units::parse_duration;
 use rustix::fs::Mode;
 
 use super::keys::parse_user;
@@ -29,6 +33,15 @@ pub struct Args {
     /// How many of a node's slots it takes
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     slots: u32,
+    /// When it should have ended: in a time such as 12h, or at one such as "2027-01-31 09:00". Nothing is killed for it
+    #[arg(long, value_name = "WHEN", value_parser = parse_deadline)]
+    deadline: Option<Timestamp>,
+    /// low, normal, or with an operator's token high. Low work starts only where it delays no other job
+    #[arg(long, value_name = "P", default_value = "normal")]
+    priority: Priority,
+    /// The longest that you expect it to run, which helps the forecast. Nothing is killed for it
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    time: Option<Duration>,
     /// With an operator's token, run it as this user, by name or uid. It then gets only PATH and LANG
     #[arg(long, value_parser = parse_user)]
     user: Option<u32>,
@@ -37,6 +50,17 @@ pub struct Args {
     /// Print the job_submitted event
     #[arg(long)]
     json: bool,
+}
+
+/// A time without an offset is this host's local time.
+fn parse_deadline(text: &str) -> Result<Timestamp, String> {
+    let (now, text) = (Timestamp::now(), text.trim());
+    let local = || TimeZone::system().to_timestamp(text.parse().ok()?).ok();
+    match parse_duration(text).ok().map(|left| now + left).or_else(|| text.parse().ok()).or_else(local) {
+        Some(deadline) if deadline > now => Ok(deadline),
+        Some(deadline) => Err(format!("{deadline} has passed")),
+        None => Err("give a duration such as 12h, or a time such as \"2027-01-31 09:00\"".into()),
+    }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
@@ -68,6 +92,11 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         slots: args.slots,
         allows: job.allows(false),
         submission,
+        terms: Terms {
+            priority: args.priority,
+            deadline: args.deadline,
+            time_s: args.time.map(|time| time.as_secs_f64().ceil() as u32),
+        },
     };
     let Answer { event, .. } = client.post("jobs", &new)?;
     let id = &event.about.as_ref().ok_or_else(|| anyhow::anyhow!("the collector names no job"))?.job_id;

@@ -17,6 +17,7 @@ mod lammps;
 mod looking;
 mod outages;
 mod pages;
+mod plans;
 mod ranks;
 mod recovery;
 mod rehearsals;

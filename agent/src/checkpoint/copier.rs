@@ -1,10 +1,10 @@
 //! Copies whole checkpoints to the store, on a thread of its own. If the job saves faster than that, only the newest
-//! is copied.
+//! is copied. One that is deferred is copied only if its copy is asked for before the next comes.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use relume_protocol::event::What;
 use relume_store::fence::{FenceError, StoredSet};
@@ -18,6 +18,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 enum Work {
     Copy(Box<Whole>),
     Confirm(u64),
+    DeferNext(bool),
 }
 
 pub enum Copied {
@@ -40,6 +41,10 @@ impl Copier {
         let _ = self.0.send(Work::Copy(Box::new(whole)));
     }
 
+    pub fn defer_next(&self, defers: bool) {
+        let _ = self.0.send(Work::DeferNext(defers));
+    }
+
     pub fn confirm(&self, request: u64) {
         let _ = self.0.send(Work::Confirm(request));
     }
@@ -47,7 +52,7 @@ impl Copier {
 
 fn run(custody: &Custody, inbox: &Receiver<Work>, tell: impl Fn(Copied)) {
     let (mut pending, mut latest, mut count) = (None, Ok(()), 0);
-    let mut warned = None;
+    let (mut warned, mut defers, mut deferred) = (None, false, None);
     loop {
         let first = match pending {
             Some(_) => inbox.recv_timeout(RETRY_AFTER).ok(),
@@ -59,8 +64,15 @@ fn run(custody: &Custody, inbox: &Receiver<Work>, tell: impl Fn(Copied)) {
         let mut requests = Vec::new();
         for work in first.into_iter().chain(inbox.try_iter()) {
             match work {
-                Work::Copy(whole) => pending = Some(whole),
-                Work::Confirm(request) => requests.push(request),
+                Work::DeferNext(wanted) => defers = wanted,
+                Work::Copy(whole) if std::mem::take(&mut defers) && pending.is_none() => {
+                    deferred = Some(whole)
+                }
+                Work::Copy(whole) => (pending, deferred) = (Some(whole), None),
+                Work::Confirm(request) => {
+                    pending = deferred.take().or(pending);
+                    requests.push(request)
+                }
             }
         }
         if let Some(whole) = pending.take() {
@@ -107,6 +119,7 @@ fn copy(
         Ok(SourceFile { path, name, bytes: file.bytes, modified, may_change: kept.is_none() })
     };
     let files = set.files.iter().map(source).collect::<Result<Vec<_>, StoreError>>()?;
+    let began = Instant::now();
     let copied = custody
         .store
         .upload(name, &files, &|| !custody.is_closing())
@@ -119,6 +132,7 @@ fn copy(
         path: set.path.display().to_string(),
         stored: places.remove(0),
         replicas: places,
+        copy_ms: Some(began.elapsed().as_millis() as u64),
     }));
     Ok(copied.failures.first().map(ToString::to_string))
 }

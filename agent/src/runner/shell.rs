@@ -83,6 +83,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
     let may_requeue = job.slurm_requeue && !observe;
     let batch = allocation.as_ref().map(|allocation| Batch {
         slurm_job: allocation.number,
+        nodes: allocation.nodes.try_into().unwrap_or(u32::MAX),
         may_requeue,
         ..past.requeued.clone().unwrap_or_default()
     });
@@ -247,6 +248,7 @@ impl<W: FnMut(&Event)> Shell<W> {
             })),
             Effect::Claim(attempt) => drop(self.placement.as_ref()?.keeper.send(keeper::Ask::Claim(attempt))),
             Effect::Close(outcome) => drop(self.placement.as_ref()?.keeper.send(keeper::Ask::Close(outcome))),
+            Effect::DeferCopy(defers) => self.placement.as_ref()?.copier.defer_next(defers),
             Effect::Confirm(request) => self.placement.as_ref()?.copier.confirm(request),
             Effect::Spawn { resume } => return Some(self.spawn(resume.as_deref())),
             Effect::Request => return self.request(),

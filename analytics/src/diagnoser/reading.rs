@@ -1,6 +1,7 @@
 //! What a detector suspects in one sample, and the words that its evidence shares with others'.
 
 use relume_protocol::event::{Culprit, FindingKind};
+pub use relume_protocol::units::percent;
 use relume_protocol::units::size;
 
 use super::{Harm, KEEP_SCORE};
@@ -65,10 +66,6 @@ pub fn score(model: &Model, row: &Row) -> Option<f64> {
 pub fn hindrance(kind: FindingKind, window: &Window, waiting_share: f64, culprit: Option<&Culprit>) -> Harm {
     let share = window.lost_pace().unwrap_or(waiting_share).clamp(0.0, 1.0);
     culprit.map_or(Harm::Reported { share: Some(share) }, |_| Harm::Hindered { kind, share })
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
 }
 
 pub fn rate(bytes_per_second: f64) -> String {

@@ -51,7 +51,7 @@ pub fn to_bytes(runs: &[Examples], path: &Path) -> std::io::Result<Vec<u8>> {
 
 pub fn read(path: &Path) -> Result<Vec<Examples>, RecordingError> {
     let mut runs: Vec<Examples> = Vec::new();
-    table::read(path, &["view"], table::LastLine::Whole, |row| {
+    table::read(path, &["view"], table::Lines::Whole, |row| {
         if row.is_remark() {
             return Ok(());
         }

@@ -108,7 +108,7 @@ fn label(recording: &mut [Run], row: &Row) -> Result<(), RecordingError> {
 }
 
 fn read(path: &Path, each: impl FnMut(&Row) -> Result<(), RecordingError>) -> Result<(), RecordingError> {
-    if path.exists() { table::read(path, &["kind", "anomaly"], table::LastLine::Whole, each) } else { Ok(()) }
+    if path.exists() { table::read(path, &["kind", "anomaly"], table::Lines::Whole, each) } else { Ok(()) }
 }
 
 impl Run {

@@ -142,7 +142,7 @@ impl Layout {
 fn read_file(path: &Path) -> Result<Readings, RecordingError> {
     let mut readings = Readings::new();
     let mut known = None;
-    table::read(path, &["AnonPages", "procs_running", "pgmajfault"], table::LastLine::MayBeCut, |row| {
+    table::read(path, &["AnonPages", "procs_running", "pgmajfault"], table::Lines::LastMayBeCut, |row| {
         let layout = match &known {
             Some(layout) => layout,
             None => known.insert(Layout::of(row)?),

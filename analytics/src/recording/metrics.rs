@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::RecordingError;
-use super::table::{self, LastLine, Row};
+use super::table::{self, Lines, Row};
 
 /// Says which rows are incidents, and so is no input.
 const LABEL: &str = "label";
@@ -49,7 +49,7 @@ fn is_grouped(text: &str) -> bool {
 /// Its metrics are the columns that hold numbers. A column of text is passed over, and text among numbers is an error.
 pub fn read_baseline(path: &Path) -> Result<Baseline, RecordingError> {
     let (mut columns, mut rows, mut mark) = (Vec::new(), Vec::new(), DecimalMark::default());
-    table::read(path, &[], LastLine::Whole, |row| {
+    table::read(path, &[], Lines::Whole, |row| {
         if row.is_remark() {
             return Ok(());
         } else if rows.is_empty() {
@@ -101,7 +101,7 @@ pub fn read_like(
 ) -> Result<(), RecordingError> {
     let mut places: Option<(Vec<usize>, Option<usize>)> = None;
     let mut mark = DecimalMark::default();
-    table::read(path, &[], LastLine::Whole, |row: &Row| {
+    table::read(path, &[], Lines::Whole, |row: &Row| {
         if row.is_remark() {
             return Ok(());
         }

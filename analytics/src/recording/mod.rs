@@ -1,5 +1,8 @@
-//! Recorded telemetry, and labels for it: relume's own history, or the CSV files of LDMS.
+//! What users have recorded: telemetry, as relume's own history or the CSV files of LDMS, and labels for it; job logs; and
+//! node failures.
 
+mod failures;
+mod job_log;
 mod labels;
 mod ldms;
 pub mod metrics;
@@ -13,6 +16,8 @@ use std::sync::Arc;
 use relume_protocol::sample::Sample;
 
 use crate::history::{self, HistoryError};
+pub use failures::{Failure, failures};
+pub use job_log::{JobLog, LoggedJob, name_hash};
 pub use labels::{Fault, Run, labelled_runs};
 
 /// History lies at most this deep below a job's folder: `.relume/NAME/history`.

@@ -26,10 +26,12 @@ pub struct Row<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum LastLine {
+pub enum Lines {
     Whole,
-    /// A recorder that is stopped leaves it unfinished, and then it is dropped.
-    MayBeCut,
+    /// A recorder that is stopped leaves the last unfinished, and then it is dropped.
+    LastMayBeCut,
+    /// As `sacct -P` writes them: between `|`, nothing is quoted, so a cell may run over several fields or lines.
+    Unquoted,
 }
 
 fn plain(name: &str) -> String {
@@ -40,17 +42,20 @@ pub fn is_gzip(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
 }
 
+pub fn open(path: &Path) -> Result<Box<dyn Read>, RecordingError> {
+    let file = File::open(path).map_err(RecordingError::at(path))?;
+    Ok(if is_gzip(path) { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) })
+}
+
 /// Calls `each` for every row below the first line that has one of the `telling` columns. With none given, that is
 /// the fullest line of names above the first line of numbers.
 pub fn read(
     path: &Path,
     telling: &[&str],
-    last_line: LastLine,
+    lines_are: Lines,
     mut each: impl FnMut(&Row) -> Result<(), RecordingError>,
 ) -> Result<(), RecordingError> {
-    let file = File::open(path).map_err(RecordingError::at(path))?;
-    let mut source: Box<dyn Read> =
-        if is_gzip(path) { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let mut source = open(path)?;
     let mut top = Vec::new();
     source.by_ref().take(TOP_BYTES).read_to_end(&mut top).map_err(RecordingError::at(path))?;
     let (header_line, header_end, separator, titles) = find_header(&top, telling).ok_or_else(|| {
@@ -65,13 +70,19 @@ pub fn read(
     let source = top[header_end..].chain(source);
     let width = header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
 
-    let mut reader =
-        csv::ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(source);
-    let mut cells = csv::StringRecord::new();
+    let is_unquoted = lines_are == Lines::Unquoted && separator == b'|';
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .quoting(!is_unquoted)
+        .from_reader(source);
+    let mut bytes = csv::ByteRecord::new();
     let mut cut_short = None;
-    while reader.read_record(&mut cells).map_err(RecordingError::at(path))? {
+    while reader.read_byte_record(&mut bytes).map_err(RecordingError::at(path))? {
         // The library counts line feeds, of which a file from an old Mac has none.
-        let line = header_line + cells.position().map_or(0, |at| at.line().max(at.record() + 1));
+        let line = header_line + bytes.position().map_or(0, |at| at.line().max(at.record() + 1));
+        let cells = csv::StringRecord::from_byte_record_lossy(bytes);
         let row = Row {
             path,
             line,
@@ -82,19 +93,21 @@ pub fn read(
         };
         let is_header_again = || cells.iter().zip(&header).all(|(cell, name)| plain(cell) == *name);
         if cells.iter().all(|cell| cell.trim().is_empty()) || is_header_again() {
+            bytes = cells.into_byte_record();
             continue;
         }
         if let Some(error) = cut_short.take() {
             return Err(error);
         }
         let misfit = || row.fault(format!("it has {} fields, and the header has {width}", cells.len()));
-        if cells.len() < width && last_line == LastLine::MayBeCut {
+        if cells.len() < width && lines_are == Lines::LastMayBeCut {
             cut_short = Some(misfit());
-        } else if cells.iter().skip(header.len()).any(|cell| !cell.trim().is_empty()) {
+        } else if !is_unquoted && cells.iter().skip(header.len()).any(|cell| !cell.trim().is_empty()) {
             return Err(misfit());
         } else {
             each(&row)?;
         }
+        bytes = cells.into_byte_record();
     }
     Ok(())
 }
@@ -147,6 +160,11 @@ impl Row<'_> {
     pub fn column(&self, name: &str) -> Option<usize> {
         let name = plain(name);
         self.header.iter().position(|found| *found == name)
+    }
+
+    /// How many more fields it has than the header.
+    pub fn surplus(&self) -> isize {
+        self.cells.len() as isize - self.header.len() as isize
     }
 
     /// Every column of that name.
@@ -210,9 +228,22 @@ impl Row<'_> {
     pub fn time(&self, column: Option<usize>) -> Result<Option<Timestamp>, RecordingError> {
         let Some(text) = self.text(column) else { return Ok(None) };
         let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+        // With the year first, no spelling is in doubt.
+        let respelled = || {
+            let (date, time) = text.trim_end_matches(" UTC").split_once([' ', 'T'])?;
+            let [year, month, day] = date.split(['-', '/', '.']).collect::<Vec<_>>()[..] else { return None };
+            let time: jiff::civil::Time =
+                format!("{}{time}", if time.find(':') == Some(1) { "0" } else { "" }).parse().ok()?;
+            let date = jiff::civil::Date::new(
+                year.parse().ok().filter(|_| year.len() == 4)?,
+                month.parse().ok()?,
+                day.parse().ok()?,
+            );
+            Offset::UTC.to_timestamp(date.ok()?.to_datetime(time)).ok()
+        };
         let time = match self.parse_number(text) {
             Some(seconds) => Timestamp::from_microsecond((seconds * 1e6).round() as i64).ok(),
-            None => text.parse().ok().or_else(in_utc),
+            None => text.parse().ok().or_else(in_utc).or_else(respelled),
         };
         time.map(Some)
             .ok_or_else(|| self.misread(text, column, "Unix seconds, or a time as in 2026-01-31T12:00:00Z"))
@@ -228,7 +259,7 @@ impl Row<'_> {
         text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0 && !is_rounded)
     }
 
-    fn misread(&self, text: &str, column: Option<usize>, wanted: &str) -> RecordingError {
+    pub fn misread(&self, text: &str, column: Option<usize>, wanted: &str) -> RecordingError {
         let number = column.map_or(0, |column| column + 1);
         self.fault(format!(
             "cannot read {:?} in column {number}; write {wanted}",

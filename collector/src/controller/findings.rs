@@ -6,6 +6,7 @@ use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_protocol::event::{Action, ActionKind, FindingKind, Outcome, Reason, What};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Phase;
+use relume_protocol::units::seconds;
 
 use super::Controller;
 use super::actions::ACTION_WITHIN;
@@ -135,6 +136,12 @@ impl Controller {
         {
             return;
         }
+        // To go without a restart, a job must surely end first. A move is to pay on average.
+        let left = job.surely_remaining(seen, self.now.time).filter(|_| seen.time_to_end.is_none());
+        let left_s = left.map(|it| {
+            if matches!(symptom.harm, Harm::NearingLimit { .. }) { it.upper_s } else { it.expected_s }
+        });
+        let seen = &Assessment { time_to_end: left_s.map(seconds).or(seen.time_to_end), ..seen.clone() };
         let escape = policy::escape(symptom, seen, lasted, summary.interval).filter(|_| job.can_move());
         for proposal in policy::propose(symptom, seen, job.allows, summary.interval).into_iter().chain(escape)
         {

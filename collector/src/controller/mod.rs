@@ -18,7 +18,9 @@ mod guards;
 mod incident;
 mod peers;
 mod placing;
+mod planning;
 mod policy;
+mod queueing;
 mod requests;
 mod sight;
 mod takeover;
@@ -127,6 +129,9 @@ struct Term {
     absent_since: HashMap<JobId, Duration>,
     /// As of the last look, less what has been given away since.
     vacancies: Vec<Vacancy>,
+    /// In how many seconds each reservation of the last look begins.
+    starts: HashMap<JobId, f64>,
+    plan_at: Duration,
     comparisons: comparisons::Comparisons,
 }
 
@@ -304,6 +309,7 @@ impl Controller {
         self.place_queue();
         self.tend_drains();
         self.tend_alerts();
+        self.look_ahead();
         self.is_repeat_due = false;
     }
 }

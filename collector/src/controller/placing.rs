@@ -1,29 +1,25 @@
-//! Which node gets a job, and the queue of jobs that have none.
+//! Which node gets a job.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use relume_protocol::event::{Departure, FindingKind, Outcome, Submitted, What};
+use relume_protocol::event::{FindingKind, Outcome, What};
 use relume_protocol::health::Hosts;
 use relume_protocol::id::{JobId, NodeName};
 
 use super::Controller;
 use crate::roster::Job;
 
-/// How far down the queue one look goes.
-const LOOK_AHEAD: usize = 500;
-/// A job that has never run fails once this many nodes, or all that could, have been unable to start it.
-const REFUSALS: usize = 3;
 /// A node that could not start a job is not asked again for this long.
 const SHUN_FOR: Duration = Duration::from_secs(15);
-/// After [`REFUSALS`], each further one adds this to the wait before the next try.
-const BACKOFF: Duration = Duration::from_secs(5);
 /// A job that is short of CPU gains nothing on a node that is busier than this.
 const QUIET_SHARE: f64 = 0.75;
 
 pub struct Vacancy {
-    node: NodeName,
-    hosts: Hosts,
+    /// Its place among all.
+    pub number: usize,
+    pub node: NodeName,
+    pub hosts: Hosts,
     slots: u32,
     used: u32,
     has_gpu_fault: bool,
@@ -32,7 +28,13 @@ pub struct Vacancy {
     cpu_busy_share: Option<f64>,
 }
 
-fn slots_of(job: &Job) -> u32 {
+impl Vacancy {
+    pub fn free(&self) -> u32 {
+        self.slots.saturating_sub(self.used)
+    }
+}
+
+pub fn slots_of(job: &Job) -> u32 {
     job.submitted.as_ref().map_or(0, |submitted| submitted.slots)
 }
 
@@ -60,20 +62,19 @@ impl Controller {
             .nodes
             .iter()
             .filter(|(name, node)| !node.is_lost && node.drain.is_none() && !lagging.contains_key(name));
-        let vacancies = open.filter_map(|(name, node)| {
-            let report = self.sight.report(now, name)?;
-            Some(Vacancy {
-                node: name.clone(),
-                hosts: report.hosts,
-                slots: report.slots,
-                used: used.get(name).copied().unwrap_or(0),
-                has_gpu_fault: faulty.contains(name),
-                is_on_probation: node
-                    .back_at
-                    .is_some_and(|at| self.now.is_within(self.rules.guards.probation, at)),
-                findings: findings.get(name).copied().unwrap_or(0),
-                cpu_busy_share: self.sight.summary(now, name).and_then(|summary| summary.load.cpu_busy_share),
-            })
+        let reporting = open.filter_map(|(name, node)| Some((name, node, self.sight.report(now, name)?)));
+        let vacancies = reporting.enumerate().map(|(number, (name, node, report))| Vacancy {
+            number,
+            node: name.clone(),
+            hosts: report.hosts,
+            slots: report.slots,
+            used: used.get(name).copied().unwrap_or(0),
+            has_gpu_fault: faulty.contains(name),
+            is_on_probation: node
+                .back_at
+                .is_some_and(|at| self.now.is_within(self.rules.guards.probation, at)),
+            findings: findings.get(name).copied().unwrap_or(0),
+            cpu_busy_share: self.sight.summary(now, name).and_then(|summary| summary.load.cpu_busy_share),
         });
         self.term.vacancies = vacancies.collect();
     }
@@ -94,10 +95,18 @@ impl Controller {
 
     /// The healthiest of the nodes that have room and are `wanted`.
     pub(super) fn choose_node(&self, job: &Job, is_wanted: impl Fn(&NodeName) -> bool) -> Option<NodeName> {
-        self.choose(job, |vacancy| is_wanted(&vacancy.node))
+        self.choose_name(job, |vacancy| is_wanted(&vacancy.node))
     }
 
-    fn choose(&self, job: &Job, is_wanted: impl Fn(&Vacancy) -> bool) -> Option<NodeName> {
+    fn choose_name(&self, job: &Job, is_wanted: impl Fn(&Vacancy) -> bool) -> Option<NodeName> {
+        self.choose(job, is_wanted).map(|vacancy| vacancy.node.clone())
+    }
+
+    pub(super) fn choose<'a>(
+        &'a self,
+        job: &'a Job,
+        is_wanted: impl Fn(&Vacancy) -> bool,
+    ) -> Option<&'a Vacancy> {
         let refused_at = |it: &Vacancy| {
             job.refusals.iter().rfind(|placement| placement.node == it.node).map(|placement| placement.time)
         };
@@ -109,7 +118,7 @@ impl Controller {
         });
         let busy_tenths = |it: &Vacancy| (10.0 * it.cpu_busy_share.unwrap_or(0.0)) as u32;
         let is_last = |it: &Vacancy| job.node.as_ref() == Some(&it.node);
-        let best = free.min_by_key(|&it| {
+        free.min_by_key(|&it| {
             (
                 reserved != Some(&it.node),
                 refused_at(it),
@@ -120,25 +129,24 @@ impl Controller {
                 100 * it.used / it.slots.max(1),
                 busy_tenths(it),
             )
-        });
-        best.map(|vacancy| vacancy.node.clone())
+        })
     }
 
     /// Its own node serves if that is up and no other is free.
     pub(super) fn best_node(&self, job: &Job) -> Option<NodeName> {
         let own = job.live_placement().map(|placement| &placement.node);
-        self.choose(job, |_| true)
+        self.choose_name(job, |_| true)
             .or_else(|| self.hosts_of(job).find(|it| Some(&it.node) == own).map(|it| it.node.clone()))
     }
 
     /// For a job that leaves a failing GPU.
     pub(super) fn sounder_node(&self, job: &Job) -> Option<NodeName> {
-        self.choose(job, |it| job.node.as_ref() != Some(&it.node) && !it.has_gpu_fault)
+        self.choose_name(job, |it| job.node.as_ref() != Some(&it.node) && !it.has_gpu_fault)
     }
 
     /// For a job that could stay where it is.
     pub(super) fn quieter_node(&self, job: &Job) -> Option<NodeName> {
-        self.choose(job, |it| {
+        self.choose_name(job, |it| {
             job.node.as_ref() != Some(&it.node)
                 && !it.is_on_probation
                 && !it.has_gpu_fault
@@ -154,67 +162,6 @@ impl Controller {
             self.reserve(&job.about.job_id, &node);
         }
         self.record(What::JobPlaced { node, placement: job.placement_number() + 1 }, Some(job.about.clone()));
-    }
-
-    /// Jobs that have run go first, and the others in the order of their submission. One that fits may pass one that
-    /// does not.
-    pub(super) fn place_queue(&mut self) {
-        let mut room: Vec<(Hosts, u32)> = Vec::new();
-        for vacancy in &self.term.vacancies {
-            let free = vacancy.slots.saturating_sub(vacancy.used);
-            match room.iter_mut().find(|(hosts, _)| *hosts == vacancy.hosts) {
-                Some((_, most)) => *most = free.max(*most),
-                None => room.push((vacancy.hosts, free)),
-            }
-        }
-        let may_fit = |job: &Job| {
-            let fits =
-                |it: &Submitted| room.iter().any(|&(hosts, free)| hosts.includes(it.uid) && free >= it.slots);
-            job.submitted.as_ref().is_some_and(fits) || job.departing().is_some()
-        };
-        let is_due = |job: &&Job| {
-            job.cancel.is_some()
-                || (!self.is_backing_off(job) && may_fit(job))
-                || self.last_refusal(job).is_some()
-        };
-        let mut queue: Vec<&Job> =
-            self.roster.jobs.values().filter(|job| job.is_queued()).filter(is_due).collect();
-        queue.sort_by_key(|job| (job.cancel.is_none(), !job.has_run, job.queue_position));
-        for job in queue.into_iter().take(LOOK_AHEAD).cloned().collect::<Vec<_>>() {
-            match self.last_refusal(&job) {
-                _ if job.cancel.is_some() => {
-                    self.finish_job(&job, Outcome::Cancelled, "it was told to stop".into())
-                }
-                Some(cause) => self.finish_job(&job, Outcome::Failed, cause),
-                None => self.place(&job),
-            }
-        }
-    }
-
-    fn is_backing_off(&self, job: &Job) -> bool {
-        let beyond = (job.refusals.len() + 1).saturating_sub(REFUSALS) as u32;
-        job.refusals.last().is_some_and(|last| self.now.is_within(BACKOFF * beyond, last.time))
-    }
-
-    /// Why a job that has never run is given up, if it is.
-    fn last_refusal(&self, job: &Job) -> Option<String> {
-        let refusals =
-            job.refusals.iter().filter(|_| !job.has_run).filter_map(|placement| match &placement.ending {
-                Some((Departure::NotStarted, cause)) => Some((&placement.node, cause)),
-                _ => None,
-            });
-        let ((node, cause), submitted) = (refusals.clone().next_back()?, job.submitted.as_ref()?);
-        // A node that has not been heard from yet may be able to.
-        let is_unable = |name| {
-            let is_unfit = self
-                .sight
-                .last_report(name)
-                .is_some_and(|it| it.slots < submitted.slots || !it.hosts.includes(submitted.uid));
-            is_unfit || refusals.clone().any(|(node, _)| node == name)
-        };
-        let is_hopeless = refusals.clone().count() >= REFUSALS
-            || self.roster.nodes.iter().all(|(name, node)| node.is_lost || is_unable(name));
-        is_hopeless.then(|| format!("it cannot start on {node}: {cause}"))
     }
 
     pub(super) fn finish_job(&mut self, job: &Job, outcome: Outcome, detail: String) {

@@ -62,8 +62,8 @@ fn for_gpu(action: ActionKind, job: &Assessment) -> Proposal {
     }
 }
 
-/// A migration away from a failing GPU, or from contention that has `lasted`, if that wins back twice what it costs. A job that does not say
-/// when it will end is taken to suffer for as long again as it has so far.
+/// A migration away from a failing GPU, or from contention that has `lasted`, if that wins back twice what it costs. A job whose end
+/// cannot be foreseen is taken to suffer for as long again as it has so far.
 pub fn escape(symptom: &Symptom, job: &Assessment, lasted: Duration, interval: Duration) -> Option<Proposal> {
     if symptom.harm == Harm::Endangered {
         return (symptom.confidence >= CONFIDENT).then(|| for_gpu(ActionKind::Migrate, job));

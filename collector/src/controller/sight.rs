@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use relume_analytics::diagnoser::Assessment;
 use relume_protocol::command::Expiry;
 use relume_protocol::health::{NodeReport, REPORT_EVERY};
 use relume_protocol::id::{JobId, NodeName};
@@ -135,6 +136,14 @@ impl Sight {
     pub fn summary(&self, now: Duration, node: &NodeName) -> Option<&Summary> {
         let (summary, at) = self.nodes.get(node)?.summary.as_ref()?;
         (now.saturating_sub(*at) <= 3 * summary.interval + Duration::from_secs(2)).then_some(summary)
+    }
+
+    /// Each job as each node last showed it.
+    pub fn assessments(&self, now: Duration) -> HashMap<(&JobId, &NodeName), &Assessment> {
+        let summaries = self.nodes().filter_map(|node| self.summary(now, node));
+        summaries
+            .flat_map(|summary| summary.jobs.iter().map(|job| ((&job.job.id, &summary.node), job)))
+            .collect()
     }
 
     pub(super) fn is_heard(&self, now: Duration, node: &NodeName) -> bool {

@@ -7,7 +7,7 @@ use relume_protocol::text::Plain;
 
 use super::{counters, gauges, options, registered};
 use crate::health::GpuLoad;
-use crate::status::{JobStatus, NodeStatus, Status};
+use crate::status::{JobStatus, LATE, NodeStatus, Status};
 
 /// At most this many jobs, and as many findings, get series of their own.
 pub const MAX_SERIES: usize = 5000;
@@ -68,7 +68,16 @@ const SITE_GAUGES: [Gauge<Status>; 6] = [
     ("approvals_pending", "Actions that await an operator.", |site| Some(site.approvals.len() as f64)),
 ];
 
-const JOB_GAUGES: [Gauge<JobStatus>; 15] = [
+const JOB_GAUGES: [Gauge<JobStatus>; 18] = [
+    ("job_expected_end_timestamp_seconds", "When the job should end.", |job| {
+        job.expected_end.map(|time| time.as_second() as f64)
+    }),
+    ("job_deadline_timestamp_seconds", "The job's deadline.", |job| {
+        job.deadline.map(|time| time.as_second() as f64)
+    }),
+    ("job_checkpoint_interval_seconds", "The interval that was chosen for the job.", |job| {
+        job.cadence.as_ref().map(|it| it.interval_s)
+    }),
     ("job_ranks", "The job's ranks that agents see.", |job| job.ranks.map(|count| count as f64)),
     ("job_gpu_memory_bytes", "The job's memory on GPUs.", |job| job.gpu_memory_bytes.map(float)),
     ("job_gpus_busy", "GPU time that the job uses each second.", |job| job.gpus_busy),
@@ -163,12 +172,17 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
         status.nodes.iter().filter(|it| it.standing.lost).map(|it| &it.node).collect();
     let is_stranded = |job: &&JobStatus| {
         job.state == "lost"
-            || (job.note.is_some() && job.node.as_ref().is_some_and(|node| lost.contains(node)))
+            || (job.note.as_deref().is_some_and(|note| note != LATE)
+                && job.node.as_ref().is_some_and(|node| lost.contains(node)))
     };
     unfinished()
         .filter(is_stranded)
         .take(MAX_SERIES)
         .for_each(|job| stranded.with_label_values(&labels(job)).set(1.0));
+
+    let late = gauge("jobs_late", "Jobs, queued or running, that are expected to miss their deadline.", &[]);
+    late.with_label_values::<&str>(&[])
+        .set(unfinished().filter(|job| job.note.as_deref() == Some(LATE)).count() as f64);
 
     let work = [
         (

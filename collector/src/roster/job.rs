@@ -6,7 +6,7 @@ use relume_protocol::event::{
 };
 use relume_protocol::id::{JobId, NodeName};
 
-use super::Work;
+use super::{Prospects, Work};
 
 /// How many of a job's latest moves, and of the nodes that would not start it, are remembered.
 const REMEMBERED: usize = 16;
@@ -20,6 +20,8 @@ pub struct Job {
     pub is_running: bool,
     pub has_run: bool,
     pub slurm_job: Option<u32>,
+    /// How many it runs on.
+    pub nodes: u32,
     /// Slurm has it in its queue again.
     pub is_requeued: bool,
     pub outcome: Option<Outcome>,
@@ -28,6 +30,7 @@ pub struct Job {
     pub last_checkpoint: Option<(Timestamp, String)>,
     pub last_stored: Option<Timestamp>,
     pub work: Work,
+    pub prospects: Prospects,
     /// Those that have started and not ended.
     pub actions: Vec<Action>,
     /// Its `cancel_requested`.
@@ -71,12 +74,14 @@ impl Job {
             is_running: false,
             has_run: false,
             slurm_job: None,
+            nodes: 1,
             is_requeued: false,
             outcome: None,
             failure: None,
             last_checkpoint: None,
             last_stored: None,
             work: Work::default(),
+            prospects: Prospects::default(),
             actions: Vec::new(),
             cancel: None,
             submitted: None,
@@ -165,7 +170,7 @@ impl Job {
                     remember(&mut self.refusals, placement.clone());
                 }
             }
-            What::AttemptStarted { node, allows, slurm_job, .. } => {
+            What::AttemptStarted { node, allows, slurm_job, slurm_nodes, .. } => {
                 // A run that was killed in mid-action never said how it ended, and a cancel was meant for that run.
                 if std::mem::replace(&mut self.runner, entry.origin.clone()) != entry.origin
                     && self.submitted.is_none()
@@ -176,7 +181,8 @@ impl Job {
                 (self.is_running, self.has_run, self.outcome) = (true, true, None);
                 self.placement.iter_mut().for_each(|placement| placement.has_started = true);
                 (self.refusals, self.failure) = (Vec::new(), None);
-                (self.slurm_job, self.is_requeued) = (*slurm_job, false);
+                (self.slurm_job, self.nodes, self.is_requeued) =
+                    (*slurm_job, slurm_nodes.unwrap_or(1).max(1), false);
             }
             What::JobRequeued { .. } => {
                 (self.is_requeued, self.is_running, self.actions) = (true, false, Vec::new())

@@ -4,6 +4,7 @@
 mod alerts;
 mod job;
 mod nodes;
+mod outlook;
 mod work;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -16,6 +17,7 @@ use relume_protocol::id::{ActionId, FindingId, JobId, NodeName};
 pub use alerts::{Alerts, Firing};
 pub use job::{Job, Placement};
 pub use nodes::{Node, Nodes};
+pub use outlook::{Outlook, Prospects, unix_seconds};
 pub use work::{Balance, Work};
 
 /// How many finished jobs, closed findings, answers and actions are remembered. The journal has them all.
@@ -44,6 +46,7 @@ pub struct Roster {
     pub findings: BTreeMap<FindingId, Event>,
     pub nodes: Nodes,
     pub alerts: Alerts,
+    pub outlook: Outlook,
     /// Of all jobs that there have been.
     pub balance: Balance,
     pub term: u64,
@@ -102,6 +105,7 @@ impl Roster {
         }
         if self.is_of_current_placement(entry) {
             self.apply_to_site(entry);
+            self.outlook.apply_to_nodes(&entry.event, &self.nodes);
             self.nodes.apply(entry);
             entry.event.about.iter().for_each(|about| self.apply_to_job(entry, about));
         } else if let What::AttemptStarted { .. } = entry.event.what {
@@ -164,7 +168,12 @@ impl Roster {
             What::ActionWithheld(action) if action.reason == Reason::Expired => {
                 !self.requests.contains_key(&action.id)
             }
-            What::ActionStarted(_) | What::JobPlaced { .. } | What::JobFinished { .. }
+            What::ActionStarted(_)
+            | What::JobPlaced { .. }
+            | What::JobFinished { .. }
+            | What::IntervalChosen(_)
+            | What::EndForecast { .. }
+            | What::DeadlineAtRisk { .. }
                 if entry.in_term.is_some() =>
             {
                 job.is_some_and(|job| job.outcome.is_some())
@@ -292,6 +301,7 @@ impl Roster {
         self.wrappers
             .extend(job.unwrapped_id().filter(|_| job.is_running).map(|id| (id, about.job_id.clone())));
         self.balance.add(job.work.apply(&entry.event));
+        self.outlook.apply_to_job(&entry.event, job);
         match (&entry.event.what, &mut job.submitted) {
             (What::JobSubmitted(submitted), _) => {
                 self.submissions += 1;

@@ -36,6 +36,10 @@ impl Nodes {
         self.all.get(name)
     }
 
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&NodeName, &Node)> {
         self.all.iter()
     }

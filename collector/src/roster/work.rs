@@ -47,6 +47,13 @@ impl Work {
         self.checkpoints.back().map(|it| it.0).or(self.began).filter(|_| self.ended.is_none())
     }
 
+    /// The running time that counts towards its end.
+    pub fn elapsed_s(&self, now: Timestamp) -> f64 {
+        let attempt_s =
+            self.began.map_or(0.0, |began| self.ended.unwrap_or(now).duration_since(began).as_secs_f64());
+        self.balance.saved_seconds + attempt_s.max(0.0)
+    }
+
     /// Returns what the event has settled.
     pub fn apply(&mut self, Event { time, what, .. }: &Event) -> Balance {
         let mut settled = Balance::default();

@@ -9,14 +9,18 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use relume_analytics::diagnoser::Assessment;
 use relume_protocol::config::Mode;
-use relume_protocol::event::{ActionKind, Event};
+use relume_protocol::event::{ActionKind, Cadence, Event, Priority};
 use relume_protocol::health::{Counts, Reach};
 use relume_protocol::id::{JobId, NodeName};
+use relume_protocol::units::seconds;
 use serde::{Deserialize, Serialize};
 
 use crate::controller::{Controller, Now, SILENT_AFTER};
 use crate::health::{GpuLoad, Load};
 use crate::roster::{Balance, Job, Node, Placement, Roster};
+
+/// A job's note.
+pub const LATE: &str = "it is expected to miss its deadline";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
@@ -104,19 +108,25 @@ pub struct JobStatus {
     pub at_risk_seconds: Option<f64>,
     /// The same, times the CPUs that the attempt has used on average.
     pub at_risk_core_seconds: Option<f64>,
+    /// From its pace, or else from history. A job in the queue has one only if it has a reservation.
+    pub expected_end: Option<Timestamp>,
+    /// Nine jobs in ten end by then.
+    pub latest_end: Option<Timestamp>,
+    /// Of a submitted job, like the next.
+    pub priority: Option<Priority>,
+    pub deadline: Option<Timestamp>,
+    /// What `interval = "auto"` stands for now.
+    pub cadence: Option<Cadence>,
     #[serde(flatten)]
     pub balance: Balance,
-    /// Why it has failed, waits, or is not taken over.
+    /// Why it has failed, waits, will be late, or is not taken over.
     pub note: Option<String>,
 }
 
 impl Status {
     pub(crate) fn of_site(controller: &Controller, now: Now) -> Self {
         let Controller { roster, sight, rules, .. } = controller;
-        let summaries = sight.nodes().filter_map(|node| sight.summary(now.monotonic, node));
-        let assessments: HashMap<(&JobId, &NodeName), &Assessment> = summaries
-            .flat_map(|summary| summary.jobs.iter().map(|job| ((&job.job.id, &summary.node), job)))
-            .collect();
+        let assessments = sight.assessments(now.monotonic);
         let mut used: HashMap<&NodeName, u32> = HashMap::new();
         for (placement, submitted) in
             roster.jobs.values().filter_map(|job| job.live_placement().zip(job.submitted.as_ref()))
@@ -153,8 +163,14 @@ impl Status {
                 false,
                 now.time,
             );
+            let start = controller.start_in_s(job).map(|in_s| now.time + seconds(in_s));
+            let ends = start
+                .zip(job.remaining(None, now.time))
+                .map(|(start, left)| [left.expected_s, left.upper_s].map(|it| start + seconds(it)));
             JobStatus {
-                note: status.note.clone().or_else(|| why_waiting(controller, now, job, most_slots)),
+                note: why_waiting(controller, now, job, most_slots).or(status.note.clone()),
+                expected_end: ends.map(|it| it[0]).or(status.expected_end),
+                latest_end: ends.map(|it| it[1]).or(status.latest_end),
                 ..status
             }
         };
@@ -215,6 +231,21 @@ impl JobStatus {
         let at_risk_seconds =
             job.work.unsaved_since().map(|since| now.duration_since(since).as_secs_f64().max(0.0));
         let seen = seen.filter(|_| job.outcome.is_none());
+        let is_heard = job.is_running && (seen.is_some() || has_runner);
+        let said = job
+            .prospects
+            .end
+            .map(|[_, expected, latest]| [expected, latest].map(|end| end.max(now)))
+            .filter(|_| seen.is_none());
+        let ends = said
+            .or_else(|| {
+                job.remaining(seen, now)
+                    .map(|left| [left.expected_s, left.upper_s].map(|it| now + seconds(it)))
+            })
+            .filter(|_| is_heard);
+        let lateness = job.prospects.lateness.as_ref().filter(|_| {
+            job.outcome.is_none() && ends.is_none_or(|[expected, _]| Some(expected) > job.terms().deadline)
+        });
         let state = match (job.outcome, seen) {
             (Some(outcome), _) => outcome.as_str(),
             _ if job.moving().is_some_and(|action| action.action == ActionKind::Migrate) => "migrating",
@@ -253,7 +284,12 @@ impl JobStatus {
             at_risk_seconds,
             at_risk_core_seconds: seen.and_then(|seen| Some(seen.mean_cores? * at_risk_seconds?)),
             balance: job.work.balance,
-            note: job.failure.clone(),
+            expected_end: ends.map(|it| it[0]),
+            latest_end: ends.map(|it| it[1]),
+            priority: job.submitted.as_ref().map(|it| it.terms.priority),
+            deadline: job.terms().deadline,
+            cadence: job.prospects.cadence.clone().filter(|_| job.is_running),
+            note: job.failure.clone().or(lateness.map(|_| LATE.into())),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A status in words, which the terminal and the pages share. Users' text in them is not escaped yet.
 
 use jiff::Timestamp;
+pub use relume_protocol::units::percent;
 use relume_protocol::units::{seconds, size, span};
 
 use super::{JobStatus, NodeStatus, Status};
@@ -10,12 +11,16 @@ pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| "-".into(), show)
 }
 
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
-}
-
 pub fn ago(time: Timestamp, now: Timestamp) -> String {
     format!("{} ago", span(seconds(now.duration_since(time).as_secs_f64())))
+}
+
+pub fn until(time: Timestamp, now: Timestamp) -> String {
+    if time < now {
+        ago(time, now)
+    } else {
+        format!("in {}", span(seconds(time.duration_since(now).as_secs_f64())))
+    }
 }
 
 pub fn core_hours(core_seconds: f64) -> String {
@@ -116,6 +121,10 @@ impl JobStatus {
         or_dash(self.checkpoint_time.zip(self.checkpoint.as_ref()), |(time, path)| {
             format!("{}, {path}", ago(time, now))
         })
+    }
+
+    pub fn end(&self, now: Timestamp) -> String {
+        or_dash(self.expected_end, |end| until(end, now))
     }
 
     pub fn at_risk(&self) -> String {

@@ -7,7 +7,7 @@ mod tell;
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
-use relume_protocol::event::{Entry, Event, What};
+use relume_protocol::event::{Entry, Event};
 use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -138,7 +138,7 @@ impl Records {
             (Story::of_site(&self.status), Vec::new())
         } else {
             let (job, events) = self.job(&self.find_job(wanted)?.ok_or_else(not_found)?)?;
-            (Story::of_job(job.ok_or_else(not_found)?, &told(&events), &self.status, self.now), events)
+            (Story::of_job(job.ok_or_else(not_found)?, &events, &self.status, self.now), events)
         };
         Ok(Timeline { story, events, points: Vec::new() })
     }
@@ -166,13 +166,7 @@ impl Records {
 }
 
 fn told(events: &[Event]) -> Vec<Event> {
-    let is_routine = |event: &&Event| {
-        matches!(
-            event.what,
-            What::CheckpointRequested | What::CheckpointCompleted { .. } | What::CheckpointStored { .. }
-        )
-    };
-    let notable: Vec<_> = events.iter().filter(|event| !is_routine(event)).cloned().collect();
+    let notable: Vec<_> = events.iter().filter(|event| !event.what.is_routine()).cloned().collect();
     notable[notable.len().saturating_sub(TOLD_EVENTS)..].to_vec()
 }
 

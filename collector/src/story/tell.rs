@@ -7,7 +7,7 @@ use relume_protocol::event::{Action, Actor, Event, Finding, Outcome, Reason, Wha
 use relume_protocol::units::{seconds, size, span};
 
 use super::{Incident, SITE, Story, Subject};
-use crate::status::words::{ago, core_hours, or_dash};
+use crate::status::words::{ago, core_hours, or_dash, until};
 use crate::status::{JobStatus, NodeStatus, Status};
 
 /// Of an incident's actions, and of a node's jobs.
@@ -175,6 +175,18 @@ impl Story {
             ("Slurm job", or_dash(job.slurm_job, |number| number.to_string())),
             ("Ranks", or_dash(job.ranks, |count| count.to_string())),
             ("Step", job.progress()),
+            (
+                "Ends",
+                or_dash(job.latest_end, |latest| {
+                    format!(
+                        "{}, and nine times in ten by {}",
+                        job.end(now),
+                        latest.strftime("%Y-%m-%d %H:%M:%S UTC")
+                    )
+                }),
+            ),
+            ("Deadline", or_dash(job.deadline.filter(|_| !job.finished), |deadline| until(deadline, now))),
+            ("Priority", or_dash(job.priority, |priority| priority.to_string())),
             ("CPUs", job.cpu()),
             ("Memory", job.memory()),
             ("GPU memory", or_dash(job.gpu_memory_bytes, relume_protocol::units::size)),
@@ -185,13 +197,20 @@ impl Story {
             }
         }
         story.tell_risk(&job, now);
+        let said = events
+            .iter()
+            .rev()
+            .find_map(|event| if let What::IntervalChosen(it) = &event.what { Some(it) } else { None });
+        if let Some(cadence) = job.cadence.as_ref().or(said) {
+            story.say("Interval", format!("{}: {}", span(seconds(cadence.interval_s)), cadence.detail));
+        }
         if job.attempt > 1 {
             story.say("Work", job.balance.words());
         }
         let is_its = |event: &&Event| event.about.as_ref().is_some_and(|about| about.job_id == job.job_id);
         story.tell_findings(status.findings.iter().filter(is_its));
         story.awaiting = status.approvals.iter().filter(is_its).cloned().collect();
-        Self { node: job.node.clone(), job: Some(job), events: events.to_vec(), ..story }
+        Self { node: job.node.clone(), job: Some(job), events: super::told(events), ..story }
     }
 
     pub(super) fn of_site(status: &Status) -> Self {

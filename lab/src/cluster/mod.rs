@@ -159,6 +159,7 @@ impl World {
                 slots: 1,
                 allows: job.allows(false),
                 submission,
+                terms: Default::default(),
             }))
         };
         Self {

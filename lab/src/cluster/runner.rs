@@ -205,6 +205,7 @@ impl Runner {
             | Effect::SignalRest(_)
             | Effect::SignalAll(_)
             | Effect::Sweep
+            | Effect::DeferCopy(_)
             | Effect::Requeue { .. }
             | Effect::Warn(_) => {}
         }

@@ -5,6 +5,7 @@
 mod action;
 mod entry;
 mod finding;
+mod plans;
 pub mod words;
 
 use jiff::Timestamp;
@@ -16,6 +17,7 @@ use crate::text::word_enum;
 pub use action::{Action, ActionKind, Actor, Outcome, Reason};
 pub use entry::{Entry, Origin};
 pub use finding::{Culprit, Finding, FindingKind, Loss};
+pub use plans::{Cadence, Priority, Terms};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Event {
@@ -62,6 +64,9 @@ pub enum What {
         /// The Slurm job that it runs in.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         slurm_job: Option<u32>,
+        /// How many that has.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        slurm_nodes: Option<u32>,
     },
     AttemptEnded {
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -94,6 +99,21 @@ pub enum What {
         /// Further verified copies.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         replicas: Vec<String>,
+        /// How long the copy to the store took.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        copy_ms: Option<u64>,
+    },
+    /// For a job with `interval = "auto"`, until the next or the end of the attempt.
+    IntervalChosen(Cadence),
+    /// When the job should end, for its own record. It is said again when it has moved.
+    EndForecast {
+        expected_end: Timestamp,
+        /// Nine jobs in ten end by then.
+        latest_end: Timestamp,
+    },
+    DeadlineAtRisk {
+        deadline: Timestamp,
+        detail: String,
     },
     FindingOpened(Finding),
     FindingClosed(Finding),
@@ -234,6 +254,18 @@ impl What {
         }
     }
 
+    /// Whether it comes again and again in the life of a healthy job.
+    pub fn is_routine(&self) -> bool {
+        matches!(
+            self,
+            Self::CheckpointRequested
+                | Self::CheckpointCompleted { .. }
+                | Self::CheckpointStored { .. }
+                | Self::IntervalChosen(_)
+                | Self::EndForecast { .. }
+        )
+    }
+
     pub fn finished(action: Action, outcome: Outcome, detail: impl Into<String>) -> Self {
         Self::ActionFinished { action: Action { detail: detail.into(), ..action }, outcome }
     }
@@ -253,6 +285,8 @@ pub struct Submitted {
     /// The [`crate::submission::Submission`], encrypted under the cluster key. The API leaves it out.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub sealed: String,
+    #[serde(flatten)]
+    pub terms: Terms,
 }
 
 /// An alert that the site's settings map to an action: on the event's job, or else on the node and its jobs.
@@ -303,6 +337,9 @@ pub struct Allows {
     /// Its runner knows the words for a GPU's fault.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub gpu_fault: bool,
+    /// It leaves the time between its saves to the controller.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto_interval: bool,
 }
 
 /// One line of JSON, with its newline.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Action, ActionKind, Departure, Event, Finding, FindingKind, Outcome, Reason, What};
 use crate::text::Plain;
-use crate::units::size;
+use crate::units::{seconds, size, span};
 
 /// A line of the journal: when, about what, and what happened.
 pub fn journal_line(event: &Event) -> String {
@@ -66,6 +66,12 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         What::CheckpointStored { path, stored, .. } => {
             format!("copied checkpoint {} to {}", short(path), short(stored))
         }
+        What::IntervalChosen(cadence) => format!("choosing when to save: {}", cadence.detail),
+        What::EndForecast { expected_end, latest_end } => {
+            let until = |end: &jiff::Timestamp| span(seconds(end.duration_since(event.time).as_secs_f64()));
+            format!("it should end in {}, and in {} at the latest", until(expected_end), until(latest_end))
+        }
+        What::DeadlineAtRisk { detail, .. } => format!("it will miss its deadline: {detail}"),
         What::FindingOpened(finding) => opened(finding),
         What::FindingClosed(Finding { kind: FindingKind::NodeLagging, .. }) => {
             "the node no longer counts as lagging".into()

@@ -20,8 +20,11 @@ fn samples(seed: u64, count: u64) -> Vec<Sample> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut sample = Sample::empty("n1".parse().unwrap(), seed, Duration::from_secs(1));
     sample.jobs.push(JobSample::starting(JobId::new(1, seed), "a \"job\"\n".into(), 1));
-    let counters =
-        GpuCounter::ALL.iter().step_by(1 + seed as usize % 3).map(|&counter| (counter, rng.u64(..))).collect();
+    let counters = GpuCounter::ALL
+        .iter()
+        .step_by(1 + seed as usize % 3)
+        .map(|&counter| (counter, rng.u64(..)))
+        .collect();
     sample.gpus.push(Gpu { uuid: "GPU-a".into(), name: "a card".into(), counters });
     let next = |sequence| {
         sample.sequence = sequence;

@@ -169,6 +169,10 @@ impl Job {
             by_hand: true,
             requeue: false,
             gpu_fault: true,
+            auto_interval: self
+                .checkpoint
+                .as_ref()
+                .is_some_and(|it| it.interval == Interval::Auto && it.request.is_some()),
             restart: self.max_restarts.is_some_and(|restarts| restarts > 0),
             resume: self.checkpoint.is_some(),
             checkpoint: self.request().is_some_and(|request| !request.stops),

@@ -171,6 +171,7 @@ fn embed(
             ..Rules::of_mode(Mode::Auto)
         },
         store: None,
+        forecaster: Default::default(),
         model_file: None,
         model,
         journal: None,

@@ -28,7 +28,7 @@ pub fn describe(job: &Job) -> Vec<String> {
                     RequestBy::Dump(_) => "running CRIU".into(),
                 };
                 let when = match checkpoint.interval {
-                    Interval::Auto => "as often as pays".into(),
+                    Interval::Auto => "as often as pays (`relume explain` shows the arithmetic)".into(),
                     Interval::Every(interval) => format!("every {}", span(interval)),
                     Interval::Never => "only when a finding calls for one".into(),
                 };

@@ -165,6 +165,7 @@ impl Tracker {
                     path,
                     stored,
                     replicas: Vec::new(),
+                    copy_ms: None,
                 }));
             }
             Ok(None) => {}

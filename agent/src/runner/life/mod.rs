@@ -30,7 +30,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use relume_protocol::event::{Action, ActionKind, Allows, Departure, Outcome, Reason, What};
+use relume_protocol::event::{Action, ActionKind, Allows, Cadence, Departure, Outcome, Reason, What};
 use relume_protocol::id::{ActionId, NodeName};
 use relume_protocol::job_file::Job;
 use relume_protocol::sample::Phase;
@@ -112,6 +112,8 @@ pub enum Input {
     Fenced,
     /// The runner must go, as when its node shuts down, and the job is to go on elsewhere.
     Evicted,
+    /// The controller's choice for this attempt.
+    Cadence(Cadence, u32),
     Slurm(Fate),
     /// Why the job cannot leave its node, for the order that comes next.
     Vetted(Option<String>),
@@ -148,6 +150,8 @@ pub enum Effect {
     Spawn {
         resume: Option<PathBuf>,
     },
+    /// Whether the next checkpoint may stay out of the store.
+    DeferCopy(bool),
     Request,
     /// Answer with [`Input::Requeued`], or with [`Input::Slurm`] if the job is not there to requeue.
     Requeue {
@@ -327,6 +331,8 @@ impl Life {
             Input::Claimed => {}
             Input::Confirmed(request, result) => self.confirmed(now, request, result),
             Input::Evicted => self.evicted(now),
+            Input::Cadence(cadence, attempt) if attempt == self.attempt_number => self.saves.follow(&cadence),
+            Input::Cadence(..) => {}
             Input::Slurm(fate) => self.heard_from_slurm(now, fate),
             Input::Vetted(objection) => self.term.objection = objection,
             Input::Requeued(result) => self.requeued(now, result),
@@ -455,8 +461,9 @@ impl Life {
             self.term.first_step = self.resume.as_ref().and_then(|resume| resume.step);
         }
         let (node, allows) = (self.settings.node.clone(), self.allows());
-        let slurm_job = self.settings.batch.as_ref().map(|batch| batch.slurm_job);
-        self.record(What::AttemptStarted { node, pid, checkpoint, allows, slurm_job });
+        let (slurm_job, slurm_nodes) =
+            self.settings.batch.as_ref().map(|batch| (batch.slurm_job, batch.nodes)).unzip();
+        self.record(What::AttemptStarted { node, pid, checkpoint, allows, slurm_job, slurm_nodes });
         if let Some(action) = self.restart.take() {
             let detail = format!("attempt {} runs from {from}", self.attempt_number);
             self.record(What::finished(action, Outcome::Succeeded, detail));

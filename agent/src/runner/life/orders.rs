@@ -26,6 +26,7 @@ impl Input {
             What::ActionStarted(action) => {
                 Self::Order { action, attempt: entry.event.about?.attempt, recorded }
             }
+            What::IntervalChosen(cadence) => Self::Cadence(cadence, entry.event.about?.attempt),
             What::ActionRecalled(action) => Self::Recalled(action),
             What::ActionWithheld(action) if action.reason == Reason::Incident => Self::Held,
             What::ActionFinished { action, .. } => Self::Settled(action.id),
@@ -191,6 +192,9 @@ impl Life {
         let ends = action.as_ref().is_some_and(|action| action.action != ActionKind::Checkpoint);
         let request =
             self.settings.job.request().map(|it| it.stops || (ends && matches!(it.by, RequestBy::Dump(_))));
+        if self.allows().auto_interval && self.settings.placed.is_some() {
+            self.effects.push(Effect::DeferCopy(self.saves.skips_copy(action.is_none())));
+        }
         if let (Some(stops), None) = (request, &self.save) {
             self.saves.requested(now);
             (self.attempt.asked_to_stop, self.attempt.is_stop_overdue) = (stops.then_some(now), false);

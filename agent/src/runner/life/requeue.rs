@@ -23,6 +23,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub slurm_job: u32,
+    pub nodes: u32,
     pub may_requeue: bool,
     /// These two are as the last `job_requeued` gave them.
     pub futile: u32,

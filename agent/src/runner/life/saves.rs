@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use relume_protocol::event::Cadence;
 use relume_protocol::job_file::{Checkpoint, Interval};
+use relume_protocol::units::seconds;
 
-/// The mean time between failures that `interval = "auto"` assumes.
+/// The mean time between failures that `interval = "auto"` assumes until a controller has chosen.
 const ASSUMED_MTBF: Duration = Duration::from_secs(86_400);
-/// `auto` saves no more often than this, and first after this long.
+/// It then saves no more often than this, and first after this long.
 const SHORTEST_AUTO: Duration = Duration::from_secs(600);
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -19,6 +21,10 @@ pub struct Saves {
     last_in_attempt: Option<Duration>,
     /// The last start, request or checkpoint.
     since: Duration,
+    /// The controller's interval for this attempt, and how many of its saves share a copy.
+    chosen: Option<(Duration, u32)>,
+    /// Saves in a row that were not to be copied.
+    uncopied: u32,
 }
 
 /// One slow save counts at once, and fades over the next few.
@@ -33,7 +39,19 @@ impl Saves {
     }
 
     pub fn attempt_started(&mut self, now: Duration) {
-        (self.since, self.last_in_attempt) = (now, None);
+        (self.since, self.last_in_attempt, self.chosen) = (now, None, None);
+    }
+
+    pub fn follow(&mut self, cadence: &Cadence) {
+        self.chosen = Some((seconds(cadence.interval_s).max(Duration::from_secs(1)), cadence.saves_per_copy));
+    }
+
+    /// Whether the save that is asked for now may stay on this node.
+    pub fn skips_copy(&mut self, is_periodic: bool) -> bool {
+        let skips =
+            is_periodic && self.chosen.is_some_and(|(_, saves_per_copy)| self.uncopied + 1 < saves_per_copy);
+        self.uncopied = if skips { self.uncopied + 1 } else { 0 };
+        skips
     }
 
     pub fn requested(&mut self, now: Duration) {
@@ -62,11 +80,11 @@ impl Saves {
     }
 
     pub fn next_due(&self, spec: &Checkpoint) -> Option<Duration> {
-        let interval = match spec.interval {
-            Interval::Never => return None,
-            Interval::Every(interval) => interval,
+        let interval = match (spec.interval, self.chosen) {
+            (Interval::Never, _) => return None,
+            (Interval::Every(interval), _) | (Interval::Auto, Some((interval, _))) => interval,
             // Young's optimum, the square root of twice the cost times the mean time between failures.
-            Interval::Auto => {
+            (Interval::Auto, None) => {
                 let cost = self.latency.unwrap_or_default().as_secs_f64();
                 Duration::from_secs_f64((2.0 * cost * ASSUMED_MTBF.as_secs_f64()).sqrt()).max(SHORTEST_AUTO)
             }

@@ -95,7 +95,14 @@ fn a_jobs_alert_spares_its_next_attempt_and_a_nodes_asks_for_approval_again() {
         assert_eq!(site.deliver(&alert, ActionKind::Restart).1, "");
         site.runner_says(
             2,
-            What::AttemptStarted { node: name("n1"), pid: 8, slurm_job: None, checkpoint: None, allows: ALL },
+            What::AttemptStarted {
+                node: name("n1"),
+                pid: 8,
+                slurm_job: None,
+                slurm_nodes: None,
+                checkpoint: None,
+                allows: ALL,
+            },
         );
         assert_eq!(site.deliver(&alert, ActionKind::Restart), (Fate::Repeated, then.into()));
         site.pass(601);

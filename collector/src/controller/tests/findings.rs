@@ -68,6 +68,7 @@ fn evidence_about_an_earlier_attempt_decides_nothing() {
             node: "n1".parse().unwrap(),
             pid: 8,
             slurm_job: None,
+            slurm_nodes: None,
             checkpoint: None,
             allows: ALL,
         },
@@ -115,7 +116,14 @@ fn a_restart_that_a_killed_runner_left_open_does_not_block_the_next_run() {
     site.runners.insert(site.job.job.id.clone(), Origin::new(site.job.job.id.as_str(), 2));
     site.runner_says(
         2,
-        What::AttemptStarted { node, pid: 8, slurm_job: None, checkpoint: None, allows: ALL },
+        What::AttemptStarted {
+            node,
+            pid: 8,
+            slurm_job: None,
+            slurm_nodes: None,
+            checkpoint: None,
+            allows: ALL,
+        },
     );
     site.job.job.attempt = 2;
     assert_eq!(site.endure(Harm::Stalled, 1), "restart:hang");

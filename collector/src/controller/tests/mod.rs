@@ -3,6 +3,7 @@
 mod alerts;
 mod findings;
 mod nodes;
+mod plans;
 mod slurm;
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
@@ -28,6 +29,7 @@ const ALL: Allows = Allows {
     by_hand: true,
     requeue: false,
     gpu_fault: true,
+    auto_interval: false,
 };
 
 #[derive(Clone)]
@@ -108,7 +110,14 @@ impl Site {
         let mut site = Self::of_nodes(mode, 1);
         site.runner_says(
             1,
-            What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows },
+            What::AttemptStarted {
+                node: name("n1"),
+                pid: 7,
+                slurm_job: None,
+                slurm_nodes: None,
+                checkpoint: None,
+                allows,
+            },
         );
         site
     }
@@ -160,8 +169,14 @@ impl Site {
         let placements = &mut self.hosts.get_mut(&node).unwrap().placements;
         if !placements.contains(&(start.about.job_id.clone(), start.placement)) {
             placements.push((start.about.job_id.clone(), start.placement));
-            let started =
-                What::AttemptStarted { node, pid: 7, slurm_job: None, checkpoint: None, allows: ALL };
+            let started = What::AttemptStarted {
+                node,
+                pid: 7,
+                slurm_job: None,
+                slurm_nodes: None,
+                checkpoint: None,
+                allows: ALL,
+            };
             for what in [started]
                 .into_iter()
                 .chain(start.action.map(|action| What::finished(action, Outcome::Succeeded, "")))
@@ -194,6 +209,8 @@ impl Site {
                 What::FindingOpened(finding) if finding.kind == FindingKind::NodeLagging => {
                     Some(format!("lagging:{}", finding.node))
                 }
+                What::IntervalChosen(it) => Some(format!("every:{}/{}", it.interval_s, it.saves_per_copy)),
+                What::DeadlineAtRisk { .. } => Some("late".into()),
                 What::BreakerOpened { .. } => Some("breaker".into()),
                 What::IncidentOpened { .. } => Some("incident".into()),
                 What::IncidentClosed => Some("calm".into()),
@@ -252,7 +269,14 @@ impl Site {
         self.say(
             about.clone(),
             None,
-            What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows: ALL },
+            What::AttemptStarted {
+                node: name("n1"),
+                pid: 7,
+                slurm_job: None,
+                slurm_nodes: None,
+                checkpoint: None,
+                allows: ALL,
+            },
         );
         self.record(What::FindingOpened(finding.clone()), Some(about));
         self.read_back();

@@ -8,7 +8,7 @@ use crate::asks::Refusal;
 
 const STOPPED: fn(Now) -> Option<Heartbeat> = |_| Some(Some(1));
 
-fn new_job(name: &str) -> Ask {
+pub(super) fn new_job(name: &str) -> Ask {
     let submission =
         Submission { path: "/j.toml".into(), text: String::new(), environment: BTreeMap::new(), umask: 0 };
     Ask::Submit(Box::new(NewJob {
@@ -18,6 +18,7 @@ fn new_job(name: &str) -> Ask {
         slots: 1,
         allows: ALL,
         submission,
+        terms: Default::default(),
     }))
 }
 
@@ -31,7 +32,7 @@ impl Site {
         site
     }
 
-    fn named(&self, name: &str) -> crate::roster::Job {
+    pub(super) fn named(&self, name: &str) -> crate::roster::Job {
         self.controller.roster.jobs.values().find(|job| job.about.job == name).unwrap().clone()
     }
 
@@ -289,7 +290,14 @@ fn a_job_that_hangs_before_it_has_resumed_is_not_kept_waiting_by_its_move() {
     site.read_back();
     site.job_says(
         "j",
-        What::AttemptStarted { node: name("n1"), pid: 7, slurm_job: None, checkpoint: None, allows: ALL },
+        What::AttemptStarted {
+            node: name("n1"),
+            pid: 7,
+            slurm_job: None,
+            slurm_nodes: None,
+            checkpoint: None,
+            allows: ALL,
+        },
     );
     assert_eq!(site.endure(Harm::Stalled, 2), "failed restart:hang");
 }

@@ -9,7 +9,14 @@ fn batch(mode: Mode, requeue: bool) -> Site {
     let allows = Allows { requeue, ..ALL };
     site.runner_says(
         1,
-        What::AttemptStarted { node: name("n1"), pid: 7, checkpoint: None, allows, slurm_job: Some(7) },
+        What::AttemptStarted {
+            node: name("n1"),
+            pid: 7,
+            checkpoint: None,
+            allows,
+            slurm_job: Some(7),
+            slurm_nodes: None,
+        },
     );
     site.host("n2").jobs = vec![Assessment { rank_count: Some(2), ..assessment(JobId::of_slurm(1, 7)) }];
     site

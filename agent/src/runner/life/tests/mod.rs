@@ -107,6 +107,7 @@ impl Run {
             Effect::Record(What::PlacementEnded { reason, .. }) => Some(format!("left:{reason}")),
             Effect::Record(What::JobRequeued { futile, .. }) => Some(format!("requeued:{futile}")),
             Effect::Requeue { .. } => Some("requeue".into()),
+            Effect::DeferCopy(true) => Some("local".into()),
             Effect::Confirm(_) => Some("confirm".into()),
             Effect::Begin(action) => Some(format!("begin:{}", action.reason)),
             Effect::Choose { doubt_last: true, .. } => Some("doubt".into()),
@@ -463,4 +464,26 @@ fn an_incident_holds_the_runners_own_restart_of_a_stalled_job() {
     assert_eq!(run.story(), "");
     run.wait(1, stalled);
     assert_eq!(run.story(), "begin:stall signal:15");
+}
+
+#[test]
+fn the_controllers_interval_holds_for_its_attempt_and_thins_only_the_copies_of_periodic_saves() {
+    let mut run = Run::submitted(SAVES, None);
+    let cadence = Cadence { interval_s: 100.0, saves_per_copy: 3, detail: String::new() };
+    run.feed(Input::Cadence(cadence.clone(), 1));
+    let save = |run: &mut Run, after| {
+        run.wait(after, CALM);
+        run.feed(Input::Checkpointed);
+        run.story()
+    };
+    let stories = [99, 100, 100, 100, 100].map(|after| save(&mut run, after));
+    assert_eq!(stories, ["", "local request", "local request", "request", "local request"]);
+    run.order(ActionKind::Checkpoint, Some(1000), 1);
+    assert_eq!(save(&mut run, 0), "request action:succeeded");
+
+    run.end(KILLED, Some(1));
+    run.wait(1, CALM);
+    run.story();
+    run.feed(Input::Cadence(cadence, 1));
+    assert_eq!([590, 600].map(|after| save(&mut run, after)), ["", "request"]);
 }

@@ -1,5 +1,8 @@
 //! `relume simulate`.
 
+mod chart;
+mod traces;
+
 use std::io::Write;
 
 use relume_lab::cluster::{self, Sabotage};
@@ -9,10 +12,10 @@ use relume_protocol::event::json_line;
 use super::parse_share;
 use super::status::table;
 
-/// Try relume's designs under failures, in simulation. With no subject, it compares topologies
+/// Try relume's policies on your own traces, and its designs under failures. With no subject, it compares topologies
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  relume simulate topology --nodes 100000 --down 0.1\n  relume simulate cluster --schedules 10000"
+    after_help = "Examples:\n  relume simulate checkpoints --failures failures.csv --checkpoint-cost 5m --restart-cost 10m\n  relume simulate topology --nodes 100000 --down 0.1\n  relume simulate cluster --schedules 10000"
 )]
 pub struct Args {
     #[command(subcommand)]
@@ -24,6 +27,12 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Subject {
+    /// Replay node failures against one job, and compare `interval = "auto"` with other rules
+    Checkpoints(traces::Checkpoints),
+    /// Replay a job log with failures, and say whether checkpoints or replicas would pay
+    Replication(traces::Replication),
+    /// Replay a job log with drawn deadlines, and compare the queue's order with two others
+    Deadlines(traces::Deadlines),
     /// Compare the peer watch's torus-tree with a ring and a binary tree, when random nodes are down
     Topology(TopologyArgs),
     /// Run controllers, runners and peer watch through seeded faults, and check relume's promises
@@ -61,6 +70,9 @@ struct ClusterArgs {
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     match &args.subject {
+        Some(Subject::Checkpoints(it)) => it.run(args.json, out),
+        Some(Subject::Replication(it)) => it.run(args.json, out),
+        Some(Subject::Deadlines(it)) => it.run(args.json, out),
         Some(Subject::Cluster(cluster)) => run_cluster(cluster, args.json, out),
         Some(Subject::Topology(topology)) => compare(topology, args.json, out),
         None => compare(&clap::Parser::parse_from(["topology"]), args.json, out),

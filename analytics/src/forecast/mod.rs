@@ -1,0 +1,184 @@
+//! How long a job will run.
+//!
+//! History is cut into partitions, from a user's jobs of one very kind out to everyone's. Each is a short time series:
+//! the runtimes that have ended last, and how long the jobs that have not ended have run so far. Each of those values
+//! is a guess at the new job's runtime. How much a guess counts, by its partition, its age and its likeness, is learned
+//! from every job that ends. The forecast is the value that is closest, by ratio, to all guesses.
+//!
+//! Invariant: it is told of submissions, starts and ends as they happen, and knows nothing else. Times are in seconds.
+
+mod guesses;
+mod partition;
+mod replay;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::collections::HashMap;
+
+use guesses::Guess;
+use partition::{Ended, LEVELS, Partition};
+pub use replay::Score;
+use weights::Weights;
+
+/// The share of jobs that are to end within their bound.
+const COVERAGE: f64 = 0.9;
+/// How far one job moves the bounds' margin, in natural logarithms.
+const MARGIN_STEP: f64 = 0.01;
+/// Guesses are kept for learning while fewer unfinished jobs than this have theirs kept.
+const MOST_LESSONS: usize = 4000;
+/// Past this many partitions, the half that has been idle for longest is dropped.
+const MOST_PARTITIONS: usize = 200_000;
+/// A pace that has been measured holds to within this factor.
+const PACE_MARGIN: f64 = 1.25;
+/// A job that is killed at its limit takes a moment to end.
+const OVERRUN_S: f64 = 300.0;
+
+/// What is known of a job when it is submitted. Names are hashed, and 0 is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Traits {
+    pub user: u64,
+    pub program: u64,
+    pub queue: u64,
+    pub processors: u32,
+    /// The time limit that it asks for.
+    pub request_s: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Forecast {
+    pub expected_s: f64,
+    /// Nine jobs in ten take no longer.
+    pub upper_s: f64,
+    /// How many jobs of this user's with this program it draws on.
+    pub alike: usize,
+    /// It draws on neither a request nor a job of this user's.
+    pub is_blind: bool,
+    limit_s: f64,
+}
+
+/// The time that a job has left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Remaining {
+    pub expected_s: f64,
+    pub upper_s: f64,
+}
+
+impl Remaining {
+    /// Of a job whose own pace says how long it has to go.
+    pub fn paced(expected_s: f64) -> Self {
+        Self { expected_s, upper_s: PACE_MARGIN * expected_s }
+    }
+}
+
+impl Forecast {
+    /// Runtimes have a long tail, so the further a job outlives its forecast, the longer it has to go.
+    pub fn after(&self, elapsed_s: f64) -> Remaining {
+        let (expected, upper) = match elapsed_s {
+            _ if elapsed_s < self.expected_s => (self.expected_s, self.upper_s),
+            _ => ((elapsed_s * self.upper_s).sqrt().max(1.5 * elapsed_s), self.upper_s.max(3.0 * elapsed_s)),
+        };
+        let left =
+            |total: f64| if elapsed_s < self.limit_s { total.min(self.limit_s) } else { total } - elapsed_s;
+        Remaining { expected_s: left(expected), upper_s: left(upper) }
+    }
+}
+
+/// Stands for one job, until it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+#[derive(Clone, Copy, Debug)]
+struct Submitted {
+    traits: Traits,
+    time: f64,
+    /// The logarithm of the time since its user's last submission.
+    pause: f32,
+    /// Its number among the submissions to each of its partitions.
+    numbers: [u64; LEVELS],
+}
+
+#[derive(Debug)]
+struct Open {
+    job: Submitted,
+    /// Its number among all starts.
+    start: Option<u64>,
+    upper_s: f64,
+    lesson: Vec<Guess>,
+}
+
+#[derive(Debug, Default)]
+pub struct Forecaster {
+    partitions: HashMap<partition::Key, Partition>,
+    open: HashMap<Ticket, Open>,
+    weights: Weights,
+    /// What the bounds have had to be widened by, as a logarithm.
+    margin: f64,
+    lessons: usize,
+    count: u64,
+}
+
+impl Forecaster {
+    pub fn submit(&mut self, now: f64, traits: Traits) -> (Ticket, Forecast) {
+        if self.partitions.len() > MOST_PARTITIONS {
+            self.drop_idle_partitions();
+        }
+        let keys = partition::keys(&traits);
+        let mut job = Submitted { traits, time: now, pause: 0.0, numbers: [0; LEVELS] };
+        for (level, key) in keys.iter().enumerate() {
+            let (number, last) = self.partitions.entry(*key).or_default().submit(now);
+            job.numbers[level] = number;
+            if level == partition::USER {
+                job.pause = (1.0 + (now - last).max(0.0)).ln() as f32;
+            }
+        }
+        let partitions = keys.map(|key| &self.partitions[&key]);
+        let guesses = guesses::of(&job, &partitions);
+        let (centre, high) = self.weights.summarise(&guesses, COVERAGE);
+        let limit = traits.request_s.unwrap_or(f64::MAX);
+        let expected_s = centre.exp().max(1.0).min(limit);
+        let upper_s = (high + self.margin).exp().min(limit + OVERRUN_S).max(expected_s);
+        let alike = partitions[partition::PROGRAM].ended.len();
+        let is_blind = traits.request_s.is_none() && partitions[partition::USER].ended.is_empty();
+
+        let lesson = if self.lessons < MOST_LESSONS { guesses } else { Vec::new() };
+        self.lessons += usize::from(!lesson.is_empty());
+        self.count += 1;
+        self.open.insert(Ticket(self.count), Open { job, start: None, upper_s, lesson });
+        (Ticket(self.count), Forecast { expected_s, upper_s, alike, is_blind, limit_s: limit + OVERRUN_S })
+    }
+
+    fn drop_idle_partitions(&mut self) {
+        let mut ages: Vec<_> =
+            self.partitions.iter().map(|(key, it)| (it.last_submission as i64, *key)).collect();
+        ages.sort_unstable();
+        ages[..ages.len() / 2].iter().for_each(|(_, key)| drop(self.partitions.remove(key)));
+    }
+
+    pub fn start(&mut self, now: f64, ticket: Ticket) {
+        let Some(open) = self.open.get_mut(&ticket).filter(|open| open.start.is_none()) else { return };
+        self.count += 1;
+        open.start = Some(self.count);
+        for key in partition::keys(&open.job.traits) {
+            self.partitions.entry(key).or_default().running.insert(self.count, (now, open.job));
+        }
+    }
+
+    /// A job without a runtime, such as one that was cancelled, teaches nothing.
+    pub fn end(&mut self, now: f64, ticket: Ticket, runtime_s: Option<f64>) {
+        let Some(Open { job, start, upper_s, lesson }) = self.open.remove(&ticket) else { return };
+        self.lessons -= usize::from(!lesson.is_empty());
+        let runtime_s = runtime_s.filter(|&seconds| seconds > 0.0);
+        for (level, key) in partition::keys(&job.traits).into_iter().enumerate() {
+            let partition = self.partitions.entry(key).or_default();
+            start.iter().for_each(|start| _ = partition.running.remove(start));
+            runtime_s.iter().for_each(|runtime| {
+                partition.push(level, Ended { job, time: now, runtime: runtime.ln() as f32 })
+            });
+        }
+        let Some(runtime_s) = runtime_s else { return };
+        self.weights.learn(&lesson, runtime_s.ln() as f32);
+        let miss = f64::from(runtime_s > upper_s) - (1.0 - COVERAGE);
+        self.margin = (self.margin + MARGIN_STEP * miss).clamp(-0.5, 2.0);
+    }
+}

@@ -1,0 +1,74 @@
+//! Job logs: the Standard Workload Format, and what `sacct -P` prints.
+
+mod sacct;
+mod swf;
+#[cfg(test)]
+mod tests;
+
+use std::io::Read;
+use std::path::Path;
+
+use relume_protocol::id::stable_hash;
+
+use super::{RecordingError, table};
+use crate::forecast::Traits;
+
+/// A header is looked for in this much of a file.
+const TOP_BYTES: u64 = 64 << 10;
+
+/// Times are in whole seconds. Those that are given come in this order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoggedJob {
+    pub id: String,
+    pub traits: Traits,
+    pub submit: i64,
+    pub start: Option<i64>,
+    /// `None` if it was still queued or running when the log was made.
+    pub end: Option<i64>,
+    /// Of a job that has run to its end.
+    pub runtime_s: Option<f64>,
+    /// The processors that it got.
+    pub size: u32,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct JobLog {
+    /// In the file's order. There is at least one.
+    pub jobs: Vec<LoggedJob>,
+    /// Of the machine, if the log says.
+    pub processors: Option<u32>,
+}
+
+/// A user's, a program's or a queue's name, as [`Traits`] have it.
+pub fn name_hash(name: &str) -> u64 {
+    stable_hash(name.to_lowercase().as_bytes())
+}
+
+impl JobLog {
+    /// `user` gives the name under which a user of the log is to be known.
+    pub fn read(path: &Path, mut user: impl FnMut(&str) -> String) -> Result<Self, RecordingError> {
+        let mut top = Vec::new();
+        table::open(path)?.take(TOP_BYTES).read_to_end(&mut top).map_err(RecordingError::at(path))?;
+        let top = String::from_utf8_lossy(&top).to_lowercase();
+        let mut lines = top.split(['\n', '\r']).filter(|line| !swf::is_comment(line));
+        let is_header =
+            |line: &str| line.split(|c: char| !c.is_alphanumeric()).any(|word| word.starts_with("jobid"));
+        let mut hash = |name: &str| name_hash(&user(name));
+        let log = if lines.clone().any(is_header) {
+            sacct::read(path, &mut hash)?
+        } else if lines.any(|line| line.matches('|').count() > 2) {
+            let remedy =
+                "print it again without --noheader, or put the names of its columns on its first line";
+            return Err(RecordingError::at(path)(format!(
+                "it has no header row with JobID, so its columns cannot be known; {remedy}"
+            )));
+        } else {
+            swf::read(path, &mut hash)?
+        };
+        if log.jobs.is_empty() {
+            let wanted = "a job log is SWF, or the output of `sacct -P`, in UTF-8, and its name ends in .gz if it is compressed";
+            return Err(RecordingError::at(path)(format!("it holds no job; {wanted}")));
+        }
+        Ok(log)
+    }
+}

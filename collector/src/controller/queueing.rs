@@ -1,0 +1,165 @@
+//! The jobs that have no node.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use relume_analytics::queue::{self, Placer, Room, Waiting};
+use relume_protocol::event::{Departure, Outcome, What};
+use relume_protocol::health::Hosts;
+use relume_protocol::id::{JobId, NodeName};
+
+use super::Controller;
+use super::placing::slots_of;
+use crate::roster::{Job, unix_seconds};
+
+/// How many jobs one look tries to place.
+const LOOK_AHEAD: usize = 500;
+/// A job that has never run fails once this many nodes, or all that could, have been unable to start it.
+const REFUSALS: usize = 3;
+/// After [`REFUSALS`], each further one adds this to the wait before the next try.
+const BACKOFF: Duration = Duration::from_secs(5);
+/// The bound on a job of which nothing is known.
+const ENDLESS_S: f64 = 1e9;
+
+/// One look at the jobs that have never run.
+struct Look<'a> {
+    controller: &'a mut Controller,
+    /// Each with its owner, and whether it may start just now.
+    jobs: Vec<(JobId, u32, bool)>,
+    tries: usize,
+}
+
+impl Placer<usize> for Look<'_> {
+    fn may_use(&self, &job: &usize, machine: usize) -> bool {
+        self.controller.term.vacancies[machine].hosts.includes(self.jobs[job].1)
+    }
+
+    fn start(&mut self, &job: &usize, fits: &dyn Fn(usize) -> bool) -> Option<usize> {
+        let (id, ..) = self.jobs.get(job).filter(|(.., may_start)| *may_start && self.tries < LOOK_AHEAD)?;
+        self.tries += 1;
+        let job = &self.controller.roster.jobs[id];
+        let (machine, node) =
+            self.controller.choose(job, |it| fits(it.number)).map(|it| (it.number, it.node.clone()))?;
+        let (about, placement) = (job.about.clone(), job.placement_number() + 1);
+        self.controller.reserve(id, &node);
+        self.controller.record(What::JobPlaced { node, placement }, Some(about));
+        Some(machine)
+    }
+}
+
+impl Controller {
+    /// Jobs that have run go first.
+    pub(super) fn place_queue(&mut self) {
+        let mut room: Vec<(Hosts, u32)> = Vec::new();
+        for vacancy in &self.term.vacancies {
+            match room.iter_mut().find(|(hosts, _)| *hosts == vacancy.hosts) {
+                Some((_, most)) => *most = vacancy.free().max(*most),
+                None => room.push((vacancy.hosts, vacancy.free())),
+            }
+        }
+        let may_start = |controller: &Self, job: &Job| {
+            let fits = |uid| room.iter().any(|&(hosts, free)| hosts.includes(uid) && free >= slots_of(job));
+            !controller.is_backing_off(job)
+                && (job.submitted.as_ref().is_some_and(|it| fits(it.uid)) || job.departing().is_some())
+        };
+        let is_new = |job: &&Job| {
+            !job.has_run && job.moving().is_none() && job.cancel.is_none() && self.last_refusal(job).is_none()
+        };
+        let (new, mut others): (Vec<&Job>, Vec<&Job>) =
+            self.roster.jobs.values().filter(|job| job.is_queued()).partition(is_new);
+        let (jobs, queue) = in_order(new, |job| may_start(self, job));
+        others.retain(|job| job.cancel.is_some() || may_start(self, job) || self.last_refusal(job).is_some());
+        others.sort_by_key(|job| (job.cancel.is_none(), job.queue_position));
+        for job in others.into_iter().take(LOOK_AHEAD).cloned().collect::<Vec<_>>() {
+            match self.last_refusal(&job) {
+                _ if job.cancel.is_some() => {
+                    self.finish_job(&job, Outcome::Cancelled, "it was told to stop".into())
+                }
+                Some(cause) => self.finish_job(&job, Outcome::Failed, cause),
+                None => self.place(&job),
+            }
+        }
+
+        let mut rooms = if queue.is_empty() { Vec::new() } else { self.rooms() };
+        let mut look = Look { controller: self, jobs, tries: 0 };
+        let reserved = queue::schedule(&queue, &mut rooms, queue::RESERVATIONS, &mut look);
+        self.term.starts = reserved.into_iter().map(|(job, in_s)| (look.jobs[job].0.clone(), in_s)).collect();
+    }
+
+    /// In how many seconds a queued job's reservation begins, if it has one.
+    pub fn start_in_s(&self, job: &Job) -> Option<f64> {
+        self.term.starts.get(&job.about.job_id).copied().filter(|_| self.is_leading && job.is_queued())
+    }
+
+    /// One for each vacancy. A job of which nothing is known is taken to be half done.
+    fn rooms(&self) -> Vec<Room> {
+        let (now, assessments) = (self.now.time, self.sight.assessments(self.now.monotonic));
+        let mut running: HashMap<&NodeName, Vec<(f64, u32)>> = HashMap::new();
+        for (job, node) in
+            self.roster.jobs.values().filter_map(|job| Some((job, &job.live_placement()?.node)))
+        {
+            let left = job.remaining(assessments.get(&(&job.about.job_id, node)).copied(), now);
+            running
+                .entry(node)
+                .or_default()
+                .push((left.map_or(job.work.elapsed_s(now), |left| left.expected_s), slots_of(job)));
+        }
+        self.term
+            .vacancies
+            .iter()
+            .map(|it| Room::new(it.free(), running.remove(&it.node).unwrap_or_default()))
+            .collect()
+    }
+
+    fn is_backing_off(&self, job: &Job) -> bool {
+        let beyond = (job.refusals.len() + 1).saturating_sub(REFUSALS) as u32;
+        job.refusals.last().is_some_and(|last| self.now.is_within(BACKOFF * beyond, last.time))
+    }
+
+    /// Why a job that has never run is given up, if it is.
+    fn last_refusal(&self, job: &Job) -> Option<String> {
+        let refusals =
+            job.refusals.iter().filter(|_| !job.has_run).filter_map(|placement| match &placement.ending {
+                Some((Departure::NotStarted, cause)) => Some((&placement.node, cause)),
+                _ => None,
+            });
+        let ((node, cause), submitted) = (refusals.clone().next_back()?, job.submitted.as_ref()?);
+        // A node that has not been heard from yet may be able to.
+        let is_unable = |name| {
+            let is_unfit = self
+                .sight
+                .last_report(name)
+                .is_some_and(|it| it.slots < submitted.slots || !it.hosts.includes(submitted.uid));
+            is_unfit || refusals.clone().any(|(node, _)| node == name)
+        };
+        let is_hopeless = refusals.clone().count() >= REFUSALS
+            || self.roster.nodes.iter().all(|(name, node)| node.is_lost || is_unable(name));
+        is_hopeless.then(|| format!("it cannot start on {node}: {cause}"))
+    }
+}
+
+type Queue = (Vec<(JobId, u32, bool)>, Vec<Waiting<usize>>);
+
+/// By urgency, and then by submission.
+fn in_order(mut jobs: Vec<&Job>, may_start: impl Fn(&Job) -> bool) -> Queue {
+    let upper_s = |job: &Job| job.prospects.forecast.map(|it| it.upper_s);
+    jobs.sort_by_key(|job| {
+        let terms = job.terms();
+        (
+            queue::urgency(terms.priority, terms.deadline.map(unix_seconds), upper_s(job).unwrap_or(0.0)),
+            job.queue_position,
+        )
+    });
+    let entry = |(index, job): (usize, &Job)| {
+        let (terms, uid) = (job.terms(), job.submitted.as_ref().map_or(0, |it| it.uid));
+        let waiting = Waiting {
+            job: index,
+            size: slots_of(job),
+            upper_s: upper_s(job).unwrap_or(ENDLESS_S),
+            priority: terms.priority,
+            has_deadline: terms.deadline.is_some(),
+        };
+        ((job.about.job_id.clone(), uid, may_start(job)), waiting)
+    };
+    jobs.into_iter().enumerate().map(entry).unzip()
+}

@@ -1,0 +1,40 @@
+//! When a job is to run, and when it is to save.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::text::word_enum;
+
+word_enum! {
+    #[derive(Default)]
+    Priority {
+        /// It starts only where it delays no other job.
+        Low = "low",
+        #[default]
+        Normal = "normal",
+        High = "high",
+    }
+}
+
+/// What a job's place in the queue depends on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default)]
+pub struct Terms {
+    pub priority: Priority,
+    /// When it should have ended. Nothing is killed for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+    /// The longest that its owner expects it to run. Nothing is killed for that either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_s: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Cadence {
+    /// From the job's last checkpoint to the request for the next.
+    pub interval_s: f64,
+    /// One in this many of those checkpoints goes to the store.
+    pub saves_per_copy: u32,
+    /// The arithmetic.
+    pub detail: String,
+}
