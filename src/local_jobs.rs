@@ -58,7 +58,11 @@ pub fn status(jobs: &[LocalJob]) -> Status {
     let mut status = Status::default();
     for job in jobs {
         let mut roster = Roster::default();
-        let applied = job.entries.iter().filter(|entry| roster.apply(entry).is_ok());
+        // A runner is told only what counted, and nothing of terms.
+        let applied = job
+            .entries
+            .iter()
+            .filter(|&entry| roster.apply(&Entry { in_term: None, ..entry.clone() }).is_ok());
         if let Some(about) = applied.filter_map(|entry| entry.event.about.clone()).last() {
             status.add_local(&about.job_id, &roster, job.is_live, Timestamp::now());
         }

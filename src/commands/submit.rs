@@ -42,6 +42,9 @@ pub struct Args {
     /// The longest that you expect it to run, which helps the forecast. Nothing is killed for it
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     time: Option<Duration>,
+    /// Let it be saved and queued again for a more urgent job, as long as it can still meet its own deadline
+    #[arg(long)]
+    preemptible: bool,
     /// With an operator's token, run it as this user, by name or uid. It then gets only PATH and LANG
     #[arg(long, value_parser = parse_user)]
     user: Option<u32>,
@@ -65,6 +68,10 @@ fn parse_deadline(text: &str) -> Result<Timestamp, String> {
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let (job, text) = Job::load_with_text(&args.job_file)?;
+    anyhow::ensure!(
+        !args.preemptible || job.request().is_some(),
+        Wrong("--preemptible needs a job that saves when asked; give it a checkpoint.request".into())
+    );
     let client = args.source.site()?;
     let caller_uid = rustix::process::geteuid().as_raw();
     let is_own = args.user.is_none_or(|uid| uid == caller_uid);
@@ -94,6 +101,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         submission,
         terms: Terms {
             priority: args.priority,
+            preemptible: args.preemptible,
             deadline: args.deadline,
             time_s: args.time.map(|time| time.as_secs_f64().ceil() as u32),
         },

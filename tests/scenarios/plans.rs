@@ -77,3 +77,29 @@ fn a_seeded_site_knows_at_once_that_a_job_will_miss_its_deadline() {
     assert_eq!(api.metric(&["relume_jobs_late"]), Some(1.0));
     scene.stdout(&format!("cancel job --wait {site}"));
 }
+
+#[test]
+fn a_preemptible_job_gives_way_to_an_urgent_one_and_ends_with_the_right_result() {
+    let scene = Scene::new();
+    let up = scene.start("up", RELUME, &format!("up --listen {ANY_PORT} --state-dir up --socket up.socket --slots 1 --allow-root-jobs --interval 100ms"));
+    let api = up.api();
+    let site = format!("--url {} --token-file up/operator.token", api.0);
+    // It ends only after the other.
+    scene.job(
+        &format!("[ -e urgent ] && steps=3000 || steps=999999; {LOAD} --steps $steps --step-time 5ms"),
+        PROTECTED,
+    );
+    scene.write("urgent.toml", "command = ['touch', 'urgent']");
+    assert!(
+        scene.complaint(&format!("submit urgent.toml --preemptible {site}"), 2).contains("saves when asked")
+    );
+    scene.stdout(&format!("submit job.toml --preemptible --priority low --time 1h {site}"));
+    api.event("checkpoint_stored", 1);
+    scene.stdout(&format!("submit urgent.toml --priority high {site}"));
+    assert_eq!(api.event("job_finished", 2)["outcome"], "succeeded");
+    scene.assert_right_result(3000);
+    let events = api.events();
+    assert_eq!(events.field("attempt_started", "job"), ["job", "urgent", "job"]);
+    assert_eq!(events.disturbances(), ["migrate:giving_way"]);
+    assert!(events.field("action_finished", "outcome").iter().all(|outcome| outcome == "succeeded"));
+}

@@ -65,6 +65,11 @@ pub struct Remaining {
 }
 
 impl Remaining {
+    /// Of a job of which only a limit is known.
+    pub fn at_most(limit_s: f64) -> Self {
+        Self { expected_s: limit_s, upper_s: limit_s }
+    }
+
     /// Of a job whose own pace says how long it has to go.
     pub fn paced(expected_s: f64) -> Self {
         Self { expected_s, upper_s: PACE_MARGIN * expected_s }
@@ -72,6 +77,11 @@ impl Remaining {
 }
 
 impl Forecast {
+    /// Whoever sets a deadline this far ahead expects the job to take no longer.
+    pub fn within(self, deadline_s: f64) -> Self {
+        Self { expected_s: self.expected_s.min(deadline_s), upper_s: self.upper_s.min(deadline_s), ..self }
+    }
+
     /// Runtimes have a long tail, so the further a job outlives its forecast, the longer it has to go.
     pub fn after(&self, elapsed_s: f64) -> Remaining {
         let (expected, upper) = match elapsed_s {

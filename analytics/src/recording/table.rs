@@ -152,6 +152,30 @@ fn cells_of(line: &[u8], separator: u8) -> Vec<String> {
     record.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
 }
 
+/// What a time that is not in ISO 8601 may mean.
+fn readings(text: &str) -> Vec<Timestamp> {
+    const DATES: [&str; 10] = [
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%d.%m.%Y",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d-%m-%Y",
+        "%m-%d-%Y",
+        "%d %b %Y",
+        "%d-%b-%Y",
+        "%b %d, %Y",
+    ];
+    const TIMES: [&str; 4] = ["%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
+    let formats = DATES.iter().flat_map(|date| TIMES.map(|time| format!("{date} {time}")));
+    let parsed = formats
+        .filter_map(|format| jiff::civil::DateTime::strptime(format, text.trim_end_matches(" UTC")).ok());
+    let mut times: Vec<_> =
+        parsed.filter(|it| it.year() >= 1970).filter_map(|it| Offset::UTC.to_timestamp(it).ok()).collect();
+    times.dedup();
+    times
+}
+
 impl Row<'_> {
     pub fn fault(&self, problem: impl Into<String>) -> RecordingError {
         RecordingError::Line { path: self.path.to_owned(), line: self.line, problem: problem.into() }
@@ -224,29 +248,23 @@ impl Row<'_> {
             .ok_or_else(|| self.misread(text, column, "a whole number with all its digits, as in 1234567"))
     }
 
-    /// Unix seconds, or an ISO 8601 date and time, which is in UTC unless it gives an offset.
+    /// Unix seconds, or a date and time, which is in UTC unless it gives an offset.
     pub fn time(&self, column: Option<usize>) -> Result<Option<Timestamp>, RecordingError> {
         let Some(text) = self.text(column) else { return Ok(None) };
         let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
-        // With the year first, no spelling is in doubt.
-        let respelled = || {
-            let (date, time) = text.trim_end_matches(" UTC").split_once([' ', 'T'])?;
-            let [year, month, day] = date.split(['-', '/', '.']).collect::<Vec<_>>()[..] else { return None };
-            let time: jiff::civil::Time =
-                format!("{}{time}", if time.find(':') == Some(1) { "0" } else { "" }).parse().ok()?;
-            let date = jiff::civil::Date::new(
-                year.parse().ok().filter(|_| year.len() == 4)?,
-                month.parse().ok()?,
-                day.parse().ok()?,
-            );
-            Offset::UTC.to_timestamp(date.ok()?.to_datetime(time)).ok()
-        };
         let time = match self.parse_number(text) {
             Some(seconds) => Timestamp::from_microsecond((seconds * 1e6).round() as i64).ok(),
-            None => text.parse().ok().or_else(in_utc).or_else(respelled),
+            None => text.parse().ok().or_else(in_utc),
         };
-        time.map(Some)
-            .ok_or_else(|| self.misread(text, column, "Unix seconds, or a time as in 2026-01-31T12:00:00Z"))
+        match time.map_or_else(|| readings(text), |time| vec![time])[..] {
+            [time] => Ok(Some(time)),
+            [] => Err(self.misread(text, column, "Unix seconds, or a time as in 2026-01-31T12:00:00Z")),
+            _ => Err(self.misread(
+                text,
+                column,
+                "the year first, as in 2026-01-31 12:00: here the day or the month may be first",
+            )),
+        }
     }
 
     fn parse_number(&self, text: &str) -> Option<f64> {

@@ -90,7 +90,7 @@ fn has_somewhere_to_go(case: &Case) -> Objection {
     if case.action.action == ActionKind::Migrate && !case.job?.can_move() {
         return Some(but(case, Reason::NotSubmitted, CANNOT_MOVE));
     }
-    let must_move = case.action.action == ActionKind::Migrate
+    let must_move = (case.action.action == ActionKind::Migrate && case.action.reason != Reason::GivingWay)
         || matches!(case.action.reason, Reason::NodeLost | Reason::RunnerLost);
     (must_move && !case.action.is_move())
         .then(|| but(case, Reason::NoFreeNode, "no node that would serve is free"))

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use relume_protocol::event::{
-    Action, ActionKind, Allows, Departure, Entry, JobRef, Outcome, Submitted, What,
+    Action, ActionKind, Allows, Departure, Entry, JobRef, Outcome, Reason, Submitted, What,
 };
 use relume_protocol::id::{JobId, NodeName};
 
@@ -36,6 +36,8 @@ pub struct Job {
     /// Its `cancel_requested`.
     pub cancel: Option<Entry>,
     pub submitted: Option<Submitted>,
+    /// Its latest attempt was asked to give way, so it waits its turn like a new job.
+    pub gives_way: bool,
     pub queue_position: u64,
     pub placement: Option<Placement>,
     /// The placement that its latest move began in.
@@ -85,6 +87,7 @@ impl Job {
             actions: Vec::new(),
             cancel: None,
             submitted: None,
+            gives_way: false,
             queue_position: 0,
             placement: None,
             moved_from: 0,
@@ -180,7 +183,7 @@ impl Job {
                 (self.about, self.node, self.allows) = (about.clone(), Some(node.clone()), *allows);
                 (self.is_running, self.has_run, self.outcome) = (true, true, None);
                 self.placement.iter_mut().for_each(|placement| placement.has_started = true);
-                (self.refusals, self.failure) = (Vec::new(), None);
+                (self.refusals, self.failure, self.gives_way) = (Vec::new(), None, false);
                 (self.slurm_job, self.nodes, self.is_requeued) =
                     (*slurm_job, slurm_nodes.unwrap_or(1).max(1), false);
             }
@@ -199,6 +202,7 @@ impl Job {
                 if action.alert.is_some() && action.action == ActionKind::Restart {
                     self.alert_restart = Some(time);
                 }
+                self.gives_way = action.reason == Reason::GivingWay;
                 self.actions.push(action.clone());
             }
             What::ActionFinished { action, .. } | What::ActionWithheld(action) => {

@@ -81,11 +81,11 @@ fn remember<T>(list: &mut VecDeque<T>, item: T) -> Option<T> {
 }
 
 /// Whether the breaker counts it. A checkpoint disturbs nothing, and nor does restarting a job whose runner is known to be
-/// gone, which any user can bring about.
+/// gone, or making way with one that allows it: any user can bring those about.
 pub fn is_counted(action: &Action) -> bool {
     action.actor == Actor::Controller
         && action.action != ActionKind::Checkpoint
-        && action.reason != Reason::RunnerLost
+        && !matches!(action.reason, Reason::RunnerLost | Reason::GivingWay)
 }
 
 impl Roster {

@@ -29,6 +29,8 @@ pub struct Prospects {
     ticket: Option<Ticket>,
     /// As of its submission or its first start.
     pub forecast: Option<Forecast>,
+    /// From its submission to its deadline.
+    pub window_s: Option<f64>,
     pub crashes: u32,
     /// How long its last copy to the store took.
     pub copy_s: Option<f64>,
@@ -62,6 +64,8 @@ impl Outlook {
         if job.prospects.ticket.is_none()
             && matches!(event.what, What::JobSubmitted(_) | What::AttemptStarted { .. })
         {
+            job.prospects.window_s =
+                job.terms().deadline.map(|deadline| (unix_seconds(deadline) - now).max(1.0));
             let (ticket, forecast) = self.forecaster.submit(now, job.traits());
             (job.prospects.ticket, job.prospects.forecast) =
                 (Some(ticket), Some(forecast).filter(|it| !it.is_blind));

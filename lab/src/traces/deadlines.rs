@@ -1,13 +1,15 @@
-//! A job log with drawn deadlines, on one pool of processors. No job is ever stopped for another.
+//! A job log with drawn deadlines, on one pool of processors.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
-use relume_analytics::forecast::{Forecast, Forecaster, Ticket};
-use relume_analytics::queue::{self, Room, Waiting};
+use relume_analytics::forecast::{Forecast, Forecaster, Remaining, Ticket};
+use relume_analytics::queue::{self, Room, Running, Waiting};
 use relume_protocol::event::Priority;
 use serde::Serialize;
 
-use super::workload::{Pool, Task, Workload};
+use super::workload::{Pool, Task, Workload, admit, pop_due, side_by_side};
+
+const LOOK_AHEAD: usize = 5000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
@@ -16,12 +18,16 @@ pub struct Setup {
     pub shortest_s: f64,
     /// The share of jobs that have low priority, and no deadline.
     pub low: f64,
+    /// Of saving and stopping a job, and again of resuming it.
+    pub preemption_s: f64,
     pub seed: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Policy {
     LatestStart,
+    /// The same where every job is preemptible.
+    Preempting,
     /// With a reservation for the first job that waits, by the users' requests: EASY backfilling.
     FirstCome,
     /// The same in the order of the deadlines.
@@ -35,7 +41,9 @@ pub struct Score {
     pub mean_overrun_s: f64,
     /// The share of those that miss it.
     pub missed: f64,
+    /// Beyond its runtime, until it has ended.
     pub mean_wait_s: f64,
+    pub preemptions: usize,
 }
 
 pub(super) fn draw(tasks: &[Task], setup: Setup) -> Vec<Option<f64>> {
@@ -47,138 +55,199 @@ pub(super) fn draw(tasks: &[Task], setup: Setup) -> Vec<Option<f64>> {
     tasks.iter().map(deadline).collect()
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Job {
+    pub first_start: Option<f64>,
+    pub end: f64,
+    start: f64,
+    /// Before its latest start.
+    done_s: f64,
+    preemptions: usize,
+}
+
 struct Machine<'a> {
     tasks: &'a [Task],
     deadlines: &'a [Option<f64>],
     policy: Policy,
+    preemption_s: f64,
     forecaster: Forecaster,
+    /// Empty under the policies that have none.
     forecasts: Vec<(Ticket, Forecast)>,
-    queue: Vec<Waiting<usize>>,
-    keys: Vec<(std::cmp::Reverse<Priority>, i64)>,
-    /// By the second of its end.
+    jobs: Vec<Job>,
+    queue: Vec<usize>,
+    /// By the second at which it ends, like the next.
     running: BTreeSet<(i64, usize)>,
+    /// Those that are saving, to give way.
+    leaving: BTreeSet<(i64, usize)>,
     free: u32,
-    starts: Vec<f64>,
 }
 
 impl Machine<'_> {
-    fn submit(&mut self, job: usize) {
-        let (task, deadline) = (&self.tasks[job], self.deadlines[job]);
-        let priority = if deadline.is_some() || self.policy != Policy::LatestStart {
-            Priority::Normal
-        } else {
-            Priority::Low
-        };
-        let (upper_s, key) = match self.policy {
-            Policy::LatestStart => {
-                self.forecasts.push(self.forecaster.submit(task.submit, task.traits));
-                let upper_s = self.forecasts[job].1.upper_s;
-                (upper_s, queue::urgency(priority, deadline, upper_s))
-            }
-            Policy::FirstCome => (task.request_s(), queue::urgency(priority, None, 0.0)),
-            Policy::EarliestDeadline => (task.request_s(), queue::urgency(priority, deadline, 0.0)),
-        };
-        self.keys.push(key);
-        let place = self.queue.partition_point(|other| self.keys[other.job] <= key);
-        self.queue.insert(
-            place,
-            Waiting { job, size: task.size, upper_s, priority, has_deadline: priority != Priority::Low },
-        );
+    fn has_forecasts(&self) -> bool {
+        matches!(self.policy, Policy::LatestStart | Policy::Preempting)
     }
 
-    fn left_s(&self, now: f64, job: usize) -> f64 {
-        let elapsed_s = now - self.starts[job];
-        self.forecasts.get(job).map_or(self.tasks[job].request_s() - elapsed_s, |(_, forecast)| {
-            forecast.after(elapsed_s).expected_s
-        })
+    fn submit(&mut self, job: usize) {
+        if self.has_forecasts() {
+            let Task { submit, traits, .. } = self.tasks[job];
+            let (ticket, forecast) = self.forecaster.submit(submit, traits);
+            self.forecasts
+                .push((ticket, forecast.within(self.deadlines[job].map_or(f64::MAX, |it| it - submit))));
+        }
+    }
+
+    fn waiting(&self, now: f64, job: usize, ran_s: f64) -> Waiting<usize> {
+        let (task, until_s) = (&self.tasks[job], self.deadlines[job].map(|deadline| deadline - now));
+        match self.forecasts.get(job) {
+            Some((_, forecast)) => {
+                let priority = if until_s.is_some() { Priority::Normal } else { Priority::Low };
+                Waiting::new(job, task.size, priority, forecast.after(self.jobs[job].done_s + ran_s), until_s)
+            }
+            None => Waiting::new(
+                job,
+                task.size,
+                Priority::High,
+                Remaining::at_most(task.request_s() - ran_s),
+                None,
+            ),
+        }
     }
 
     fn schedule(&mut self, now: f64) {
-        let Some(last) = self.queue.iter().rposition(|waiting| waiting.size <= self.free) else { return };
-        let all_fit =
-            self.queue.iter().map(|waiting| u64::from(waiting.size)).sum::<u64>() <= self.free.into();
+        let may_preempt = self.policy == Policy::Preempting && self.leaving.is_empty();
+        if !self.queue.iter().any(|&job| may_preempt || self.tasks[job].size <= self.free) {
+            return;
+        }
+        let mut queue: Vec<_> = self.queue.iter().map(|&job| self.waiting(now, job, 0.0)).collect();
+        match self.policy {
+            Policy::FirstCome => {}
+            Policy::EarliestDeadline => {
+                queue.sort_by_key(|it| self.deadlines[it.job].map_or(i64::MAX, |deadline| deadline as i64))
+            }
+            _ => queue.sort_by_key(Waiting::urgency),
+        }
+        self.queue = queue.iter().map(|waiting| waiting.job).collect();
         // When running jobs end matters only to one that must wait.
-        let running = self
-            .running
+        let all_fit = queue.iter().map(|waiting| u64::from(waiting.size)).sum::<u64>() <= self.free.into();
+        let running = |&(_, job): &(i64, usize)| {
+            let ran_s = now - self.jobs[job].start;
+            Running { job: self.waiting(now, job, ran_s), ran_s, cost_s: self.preemption_s }
+        };
+        let running: Vec<_> = if all_fit { Vec::new() } else { self.running.iter().map(running).collect() };
+        let leaving = self.leaving.iter().map(|&(end, job)| (end as f64 - now, self.tasks[job].size));
+        let ends = running.iter().map(|it| (it.job.left.expected_s, it.job.size)).chain(leaving).collect();
+        let (reservations, mut pool) =
+            (if self.has_forecasts() { queue::reservations(1) } else { 1 }, Pool::default());
+        let reserved = queue::schedule(&queue, &mut [Room::new(self.free, ends)], reservations, &mut pool);
+        pool.0.iter().for_each(|&job| self.start(now, job));
+        self.queue.retain(|&job| self.jobs[job].end <= now);
+        let mut choices = reserved
             .iter()
-            .filter(|_| !all_fit)
-            .map(|&(_, job)| (self.left_s(now, job), self.tasks[job].size));
-        let (mut rooms, mut pool) =
-            ([Room::new(self.free, if all_fit { Vec::new() } else { running.collect() })], Pool::default());
-        let reservations = if self.policy == Policy::LatestStart { queue::RESERVATIONS } else { 1 };
-        queue::schedule(&self.queue[..=last], &mut rooms, reservations, &mut pool);
-        for &job in &pool.0 {
-            (self.starts[job], self.free) = (now, self.free - self.tasks[job].size);
-            self.running.insert(((now + self.tasks[job].runtime_s).ceil() as i64, job));
-            self.forecasts.get(job).into_iter().for_each(|(ticket, _)| self.forecaster.start(now, *ticket));
-        }
-        if !pool.0.is_empty() {
-            self.queue.retain(|waiting| self.starts[waiting.job].is_nan());
-        }
+            .filter(|_| may_preempt)
+            .map(|(needy, start_s)| queue::giving_way(needy, *start_s, self.free, &running));
+        choices.find(|jobs| !jobs.is_empty()).into_iter().flatten().for_each(|job| self.preempt(now, job));
+    }
+
+    fn start(&mut self, now: f64, job: usize) {
+        let it = &mut self.jobs[job];
+        let resume_s = if it.first_start.is_some() { self.preemption_s } else { 0.0 };
+        (it.first_start, it.start) = (it.first_start.or(Some(now)), now);
+        it.end = (now + resume_s + self.tasks[job].runtime_s - it.done_s).ceil();
+        self.free -= self.tasks[job].size;
+        self.running.insert((it.end as i64, job));
+        self.forecasts.get(job).into_iter().for_each(|(ticket, _)| self.forecaster.start(now, *ticket));
+    }
+
+    fn preempt(&mut self, now: f64, job: usize) {
+        let it = &mut self.jobs[job];
+        self.running.remove(&(it.end as i64, job));
+        (it.done_s, it.preemptions) =
+            (it.done_s.max(self.tasks[job].runtime_s - (it.end - now)), it.preemptions + 1);
+        it.end = (now + self.preemption_s).ceil();
+        self.leaving.insert((it.end as i64, job));
     }
 }
 
-/// When each job starts.
-pub(super) fn replay(workload: &Workload, deadlines: &[Option<f64>], policy: Policy) -> Vec<f64> {
+pub(super) fn replay(
+    workload: &Workload,
+    deadlines: &[Option<f64>],
+    policy: Policy,
+    preemption_s: f64,
+) -> Vec<Job> {
     let tasks = &workload.tasks[..];
     let mut it = Machine {
         tasks,
         deadlines,
         policy,
+        preemption_s,
         forecaster: Forecaster::default(),
         forecasts: Vec::new(),
+        jobs: vec![Job::default(); tasks.len()],
         queue: Vec::new(),
-        keys: Vec::new(),
         running: BTreeSet::new(),
+        leaving: BTreeSet::new(),
         free: workload.processors,
-        starts: vec![f64::NAN; tasks.len()],
     };
-    let mut next = 0;
-    while let Some(now) = tasks
-        .get(next)
-        .map(|task| task.submit)
-        .into_iter()
-        .chain(it.running.first().map(|end| end.0 as f64))
-        .reduce(f64::min)
-    {
-        while let Some((_, job)) = it.running.first().copied().filter(|end| end.0 as f64 <= now) {
-            it.running.pop_first();
+    let (mut next, mut backlog) = (0, VecDeque::new());
+    loop {
+        let ends = it.running.first().into_iter().chain(it.leaving.first()).map(|end| end.0 as f64);
+        let Some(now) = ends.chain(tasks.get(next).map(|task| task.submit)).reduce(f64::min) else {
+            return it.jobs;
+        };
+        while let Some(job) = pop_due(&mut it.running, now) {
             it.free += tasks[job].size;
             it.forecasts
                 .get(job)
                 .into_iter()
                 .for_each(|(ticket, _)| it.forecaster.end(now, *ticket, Some(tasks[job].runtime_s)));
         }
+        while let Some(job) = pop_due(&mut it.leaving, now) {
+            it.free += tasks[job].size;
+            it.queue.push(job);
+        }
         while tasks.get(next).is_some_and(|task| task.submit <= now) {
             it.submit(next);
+            backlog.push_back(next);
             next += 1;
         }
-        it.schedule(now);
+        loop {
+            it.queue.extend(admit(&mut backlog, it.queue.len(), LOOK_AHEAD));
+            it.schedule(now);
+            if backlog.is_empty() || it.queue.len() >= LOOK_AHEAD {
+                break;
+            }
+        }
     }
-    it.starts
 }
 
 pub fn compare(workload: &Workload, setup: Setup) -> Vec<Score> {
     let (tasks, deadlines) = (&workload.tasks, draw(&workload.tasks, setup));
     let score = |(name, policy)| {
-        let starts = replay(workload, &deadlines, policy);
-        let ends = tasks.iter().zip(&starts).map(|(task, start)| start + task.runtime_s);
-        let overruns: Vec<f64> =
-            ends.zip(&deadlines).filter_map(|(end, deadline)| Some((end - (*deadline)?).max(0.0))).collect();
+        let jobs = replay(workload, &deadlines, policy, setup.preemption_s);
+        let overruns: Vec<f64> = jobs
+            .iter()
+            .zip(&deadlines)
+            .filter_map(|(job, deadline)| Some((job.end - (*deadline)?).max(0.0)))
+            .collect();
         let count = overruns.len().max(1) as f64;
         Score {
             name,
             mean_overrun_s: overruns.iter().fold(0.0, |sum, it| sum + it) / count,
             missed: overruns.iter().filter(|&&overrun| overrun > 0.0).count() as f64 / count,
-            mean_wait_s: tasks.iter().zip(&starts).map(|(task, start)| start - task.submit).sum::<f64>()
+            mean_wait_s: tasks
+                .iter()
+                .zip(&jobs)
+                .map(|(task, job)| job.end - task.runtime_s - task.submit)
+                .sum::<f64>()
                 / tasks.len() as f64,
+            preemptions: jobs.iter().map(|job| job.preemptions).sum(),
         }
     };
-    [
+    let policies = [
         ("latest-start", Policy::LatestStart),
+        ("preempting", Policy::Preempting),
         ("first-come", Policy::FirstCome),
         ("earliest-deadline", Policy::EarliestDeadline),
-    ]
-    .map(score)
-    .into()
+    ];
+    side_by_side(policies, score)
 }

@@ -3,16 +3,18 @@
 //! A job whose last copy is hit is queued again, and resumes from its last save if it has one. As a runner would, the
 //! machine gives it up after three restarts in a row without progress.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use relume_analytics::cadence::{self, Hazard, Stakes};
+use relume_analytics::forecast::Remaining;
 use relume_analytics::queue::{self, Room, Waiting};
 use relume_protocol::event::Priority;
 use serde::Serialize;
 
-use super::workload::{Pool, Task, Workload};
+use super::workload::{Pool, Task, Workload, admit, pop_due, side_by_side};
 
 const RESTARTS: u32 = 3;
+const LOOK_AHEAD: usize = 100;
 /// The combination makes replicas while originals take less than this share of the machine.
 const LOW_LOAD: f64 = 0.5;
 /// Turnarounds that differ by less count as the same.
@@ -88,13 +90,9 @@ impl Machine<'_> {
     fn enqueue(&mut self, job: usize) {
         let task = &self.tasks[job];
         let copies = if self.policy == Policy::Replicas && task.size <= self.processors / 2 { 2 } else { 1 };
-        let waiting = Waiting {
-            job,
-            size: copies * task.size,
-            upper_s: task.request_s(),
-            priority: Priority::Normal,
-            has_deadline: true,
-        };
+        // The first that waits is not to be delayed.
+        let waiting =
+            Waiting::new(job, copies * task.size, Priority::High, Remaining::at_most(task.request_s()), None);
         self.queue.insert(self.queue.partition_point(|other| other.job < job), waiting);
     }
 
@@ -208,6 +206,7 @@ pub(super) fn replay(workload: &Workload, setup: &Setup, policy: Policy) -> (Sco
     it.hazard.resize(first, 100);
     let (mut next, mut now, mut used_s, mut failure) =
         (0, first, 0.0, first + gaps.next().unwrap_or(&f64::MAX));
+    let mut backlog = VecDeque::new();
     while let Some(time) = tasks
         .get(next)
         .map(|task| task.submit)
@@ -217,8 +216,7 @@ pub(super) fn replay(workload: &Workload, setup: &Setup, policy: Policy) -> (Sco
     {
         let time = time.min(failure).max(now);
         used_s += (time - std::mem::replace(&mut now, time)) * f64::from(processors - it.free);
-        while let Some((_, job)) = it.running.first().copied().filter(|end| end.0 as f64 <= now) {
-            it.running.pop_first();
+        while let Some(job) = pop_due(&mut it.running, now) {
             it.spare_size -= it.spare.remove(&job).unwrap_or(0);
             (it.free, it.ends[job]) = (it.free + it.jobs[job].copies * tasks[job].size, Some(now));
         }
@@ -227,10 +225,16 @@ pub(super) fn replay(workload: &Workload, setup: &Setup, policy: Policy) -> (Sco
             failure += gaps.next().unwrap_or(&f64::MAX);
         }
         while tasks.get(next).is_some_and(|task| task.submit <= now) {
-            it.enqueue(next);
+            backlog.push_back(next);
             next += 1;
         }
-        it.schedule(now);
+        loop {
+            admit(&mut backlog, it.queue.len(), LOOK_AHEAD).for_each(|job| it.enqueue(job));
+            it.schedule(now);
+            if backlog.is_empty() || it.queue.len() >= LOOK_AHEAD {
+                break;
+            }
+        }
     }
     let finished = || tasks.iter().zip(&it.ends).filter_map(|(task, end)| Some((task, (*end)?)));
     let count = finished().count() as f64;
@@ -253,7 +257,7 @@ pub fn compare(workload: &Workload, setup: &Setup) -> Vec<Score> {
         ("idle-replicas", Policy::IdleReplicas),
         ("combined", Policy::Combined),
     ];
-    policies.map(|(name, policy)| Score { name, ..replay(workload, setup, policy).0 }).into()
+    side_by_side(policies, |(name, policy)| Score { name, ..replay(workload, setup, policy).0 })
 }
 
 /// Of those that lose fewest jobs, and then give results as soon as any, the one that wastes least.

@@ -62,7 +62,10 @@ fn where_failures_cluster_the_adaptive_rule_beats_those_without_hindsight_and_da
     for job_nodes in [None, Some(10)] {
         let scores =
             checkpoints::compare(&clustered(1, 0.0), checkpoints::Setup { job_nodes, draws: 3, ..SAVES });
-        assert!(scores[1..].iter().all(|rival| scores[0].waste < rival.waste || rival.name == "best-fixed"), "{scores:?}");
+        assert!(
+            scores[1..].iter().all(|rival| scores[0].waste < rival.waste || rival.name == "best-fixed"),
+            "{scores:?}"
+        );
     }
 }
 
@@ -118,25 +121,32 @@ fn with_another_future(load: f64, now: f64, ends: impl Iterator<Item = f64>) -> 
 }
 
 const DEADLINES: deadlines::Setup =
-    deadlines::Setup { slack: (2.0, 10.0), shortest_s: 600.0, low: 0.1, seed: 1 };
+    deadlines::Setup { slack: (2.0, 10.0), shortest_s: 600.0, low: 0.1, preemption_s: 60.0, seed: 1 };
 
 #[test]
 fn the_latest_safe_start_overruns_least_and_never_overfills_the_machine() {
     let workload = workload(0.8);
-    let scores = deadlines::compare(&workload, DEADLINES);
-    assert!(2.0 * scores[0].mean_overrun_s < scores[1].mean_overrun_s, "{scores:?}");
-    let starts = deadlines::replay(
+    let overruns: Vec<_> =
+        deadlines::compare(&workload, DEADLINES).iter().map(|score| score.mean_overrun_s).collect();
+    assert!(2.0 * overruns[0] < overruns[2] && 10.0 * overruns[1] < overruns[2], "{overruns:?}");
+    let jobs = deadlines::replay(
         &workload,
         &deadlines::draw(&workload.tasks, DEADLINES),
         deadlines::Policy::LatestStart,
+        0.0,
     );
-    for (task, &now) in workload.tasks.iter().zip(&starts) {
+    for (task, job) in workload.tasks.iter().zip(&jobs) {
+        let now = job.first_start.unwrap();
         let running = workload
             .tasks
             .iter()
-            .zip(&starts)
-            .filter(|(task, start)| (**start..**start + task.runtime_s).contains(&now));
-        assert!(now >= task.submit && running.map(|(task, _)| task.size).sum::<u32>() <= 32);
+            .zip(&jobs)
+            .filter(|(_, job)| (job.first_start.unwrap()..job.end).contains(&now));
+        assert!(
+            now >= task.submit
+                && job.end == now + task.runtime_s
+                && running.map(|(task, _)| task.size).sum::<u32>() <= 32
+        );
     }
 }
 
@@ -144,15 +154,20 @@ fn the_latest_safe_start_overruns_least_and_never_overfills_the_machine() {
 fn changing_future_runtimes_moves_no_earlier_start() {
     let workload = workload(0.8);
     let (now, deadlines) = (workload.tasks[1500].submit, deadlines::draw(&workload.tasks, DEADLINES));
-    let replay =
-        |workload: &Workload| deadlines::replay(workload, &deadlines, deadlines::Policy::LatestStart);
-    let first = replay(&workload);
-    let second = replay(&with_another_future(
-        0.8,
-        now,
-        workload.tasks.iter().zip(&first).map(|(task, start)| start + task.runtime_s),
-    ));
-    assert!(first != second && first.iter().zip(&second).all(|(a, b)| a == b || a.min(*b) > now));
+    for policy in [deadlines::Policy::LatestStart, deadlines::Policy::Preempting] {
+        let first = deadlines::replay(&workload, &deadlines, policy, 60.0);
+        let second = deadlines::replay(
+            &with_another_future(0.8, now, first.iter().map(|job| job.end)),
+            &deadlines,
+            policy,
+            60.0,
+        );
+        let mut moved = first.iter().zip(&second).filter(|(a, b)| a.first_start != b.first_start).peekable();
+        assert!(
+            moved.peek().is_some()
+                && moved.all(|(a, b)| a.first_start > Some(now) && b.first_start > Some(now))
+        );
+    }
 }
 
 fn failing(gap_hours: f64) -> replication::Setup {

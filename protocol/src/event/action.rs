@@ -56,6 +56,8 @@ word_enum! {
         TimeLimit = "time_limit",
         /// Slurm gives the job's nodes to another, and would not queue it again.
         Preempted = "preempted",
+        /// A more urgent job needs the slots of a preemptible one.
+        GivingWay = "giving_way",
         NodeLost = "node_lost",
         /// The job's runner is gone from a node that is up: it was killed, or the node rebooted.
         RunnerLost = "runner_lost",

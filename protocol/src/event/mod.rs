@@ -334,7 +334,7 @@ pub struct Allows {
     /// It leaves a node by way of Slurm's queue.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub requeue: bool,
-    /// Its runner knows the words for a GPU's fault.
+    /// Its runner knows the words for a GPU's fault, and for giving way.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub gpu_fault: bool,
     /// It leaves the time between its saves to the controller.

@@ -27,6 +27,9 @@ pub struct Terms {
     /// The longest that its owner expects it to run. Nothing is killed for that either.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_s: Option<u32>,
+    /// It may be saved and queued again for a more urgent job.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub preemptible: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]

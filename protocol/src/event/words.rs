@@ -160,6 +160,7 @@ fn deed(action: &Action) -> String {
         (_, saves, _) if matches!(action.reason, Reason::TimeLimit | Reason::Preempted) => {
             if saves.is_some() { "saving the job, then requeueing it" } else { "requeueing the job" }.into()
         }
+        _ if action.reason == Reason::GivingWay => "saving the job, then queueing it again".into(),
         (_, Some(_), Some(to)) => format!("saving the job, then moving it to {to}"),
         (_, Some(_), None) => "saving the job, then restarting it".into(),
         (_, None, Some(to)) => format!("restarting the job on {to}"),

@@ -311,6 +311,9 @@ pub struct Deadlines {
     /// The share of jobs that have low priority, and no deadline
     #[arg(long, value_name = "SHARE", default_value = "0", value_parser = parse_share)]
     low: f64,
+    /// How long a preempted job takes to save and stop, and again to resume
+    #[arg(long, value_name = "D", default_value = "1m", value_parser = parse_duration)]
+    checkpoint_cost: Duration,
     #[command(flatten)]
     common: Common,
 }
@@ -330,6 +333,7 @@ impl Deadlines {
             slack: self.slack,
             shortest_s: self.shortest.as_secs_f64(),
             low: self.low,
+            preemption_s: self.checkpoint_cost.as_secs_f64(),
             seed: self.common.seed,
         };
         let scores = deadlines::compare(&workload, setup);
@@ -342,10 +346,11 @@ impl Deadlines {
                 ("Mean overrun", |it| time(it.mean_overrun_s)),
                 ("Missed", |it| share(it.missed)),
                 ("Mean wait", |it| time(it.mean_wait_s)),
+("Preemptions", |it| number(it.preemptions)),
             ],
             words: [
                 words,
-                "latest-start is the order of `relume submit`. The others backfill by the users' requests."
+                "latest-start is the order of `relume submit`, and preempting the same with every job --preemptible.\nThe other two backfill by the users' requests."
                     .into(),
             ],
             json: json.then(|| json!({"policies": scores})),

@@ -51,8 +51,7 @@ impl JobLog {
         table::open(path)?.take(TOP_BYTES).read_to_end(&mut top).map_err(RecordingError::at(path))?;
         let top = String::from_utf8_lossy(&top).to_lowercase();
         let mut lines = top.split(['\n', '\r']).filter(|line| !swf::is_comment(line));
-        let is_header =
-            |line: &str| line.split(|c: char| !c.is_alphanumeric()).any(|word| word.starts_with("jobid"));
+        let is_header = |line: &str| line.replace([' ', '_'], "").contains("jobid");
         let mut hash = |name: &str| name_hash(&user(name));
         let log = if lines.clone().any(is_header) {
             sacct::read(path, &mut hash)?

@@ -69,6 +69,8 @@ fn sacct_gives_jobs_without_their_steps_and_no_runtime_for_one_that_runs() {
         SACCT.replace("melt", "melt|2|b"),
         SACCT.replace("sbatch a", "sbatch --wrap \"a | b\n2 > c\""),
         SACCT.replace("2026-01-01T0", "2026/1/1 "),
+        SACCT.replace("2026-01-01T", "1 Jan 2026 ").replace("JobID", "Job ID"),
+        SACCT.replace("2026-01-01T", "01.01.2026 "),
     ] {
         assert_eq!(read(&saved).as_ref(), Ok(&log), "{saved}");
     }
@@ -82,10 +84,7 @@ fn what_cannot_be_read_is_named_with_its_line() {
         (SACCT.split_once('\n').unwrap().1.into(), "no header row"),
         (SACCT.replace("Submit|", "Eligible|"), "no column Submit"),
         (SACCT.replace("30:00|", "half an hour|"), "line 5: cannot read \"half an hour\""),
-        (
-            SACCT.replace("2026-01-01T00:01:00", "01/02/2026 00:01"),
-            "line 4: cannot read \"01/02/2026 00:01\"",
-        ),
+        (SACCT.replace("2026-01-01T00:01:00", "01/02/2026 00:01"), "the day or the month may be first"),
         (SACCT[..SACCT.len() - 40].into(), "line 5: it has 4 fields too few"),
         ("a title\n".into(), "holds no job"),
     ] {

@@ -25,6 +25,7 @@ impl Site {
         let terms = Terms {
             priority,
             deadline: deadline_s.map(|it| self.now.time + it * SECOND),
+            preemptible: priority == Priority::Low,
             time_s: Some(time_s),
         };
         self.ask(Ask::Submit(Box::new(NewJob { slots, terms, ..*job })))
@@ -142,5 +143,23 @@ fn the_queue_goes_by_latest_safe_start_and_low_work_delays_nothing() {
         let running = site.controller.roster.jobs.values().filter(|job| job.is_running);
         assert_eq!(running.map(|job| job.about.job.as_str()).collect::<Vec<_>>(), [next]);
         site.finish(next);
+    }
+}
+
+#[test]
+fn only_a_preemptible_job_gives_way_and_only_as_the_sites_mode_allows() {
+    for (mode, priority, expected) in [
+        (Mode::Auto, Priority::Low, "migrate:giving_way"),
+        (Mode::Observe, Priority::Low, "withheld:observe_mode"),
+        (Mode::Auto, Priority::Normal, ""),
+    ] {
+        let mut site = Site::of_nodes(mode, 1);
+        site.host("n1").slots = 1;
+        site.pass(1);
+        site.submit("j", 1, priority, None, 50_000);
+        site.job = assessment(site.named("j").about.job_id);
+        site.pass(20);
+        assert_eq!(site.submit("patient", 1, Priority::Normal, Some(900_000), 100), "");
+        assert_eq!(site.submit("urgent", 1, Priority::Normal, Some(200), 100), expected);
     }
 }
