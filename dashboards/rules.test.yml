@@ -147,6 +147,20 @@ tests:
               runbook: "docs/runbook.md#relumeworkatrisk"
   - interval: 1m
     input_series:
+      - {series: 'relume_jobs_late{job="s"}', values: '0x9 2x60'}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: RelumeJobsLate}
+      - {eval_time: 14m, alertname: RelumeJobsLate}
+      - eval_time: 16m
+        alertname: RelumeJobsLate
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: s}
+            exp_annotations:
+              summary: "Jobs are expected to miss their deadline"
+              explain: "relume explain site"
+              runbook: "docs/runbook.md#relumejobslate"
+  - interval: 1m
+    input_series:
       - {series: 'relume_ingest_lag_seconds{job="s",instance="a"}', values: '60x60'}
     alert_rule_test:
       - {eval_time: 9m, alertname: RelumeIngestLagging}

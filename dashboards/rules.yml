@@ -79,6 +79,14 @@ groups:
           summary: "{{ $labels.job_name }} has over 12 hours and 100 core-hours in no checkpoint"
           explain: "relume explain {{ $labels.job_id }}"
           runbook: "docs/runbook.md#relumeworkatrisk"
+      - alert: RelumeJobsLate
+        expr: max by (job) (relume_jobs_late) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Jobs are expected to miss their deadline"
+          explain: "relume explain site"
+          runbook: "docs/runbook.md#relumejobslate"
       - alert: RelumeIngestLagging
         expr: max by (job, instance) (relume_ingest_lag_seconds) > 30
         for: 10m
