@@ -6,12 +6,12 @@ pub mod criu;
 mod custody;
 pub mod daemon;
 pub mod peer;
-mod progress;
+pub mod progress;
 pub mod runner;
 pub mod sampler;
 pub mod slurm;
 pub mod socket;
-mod spool;
+pub mod spool;
 #[cfg(test)]
 mod testing;
 mod wake;

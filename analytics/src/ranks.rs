@@ -3,11 +3,8 @@
 //! Each node sums its ranks up as a [`Cohort`], whose size does not grow with theirs. One function, [`judge`], reads
 //! one node's cohort or those of many.
 
-use std::collections::{BTreeMap, HashMap};
-
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::{Culprit, FindingKind, JobRef};
-use relume_protocol::id::JobId;
 use relume_protocol::sample::ProcessKey;
 use serde::{Deserialize, Serialize};
 
@@ -109,35 +106,39 @@ pub struct Cohort {
 
 /// Follows the ranks on one node.
 #[derive(Default)]
-pub struct Ranks(HashMap<ProcessKey, Trace>);
+pub struct Ranks(Vec<(ProcessKey, Trace)>);
+
+/// One process of a rank: its launch, its rank, and the place of its trace.
+type Member<'a> = ((usize, Option<u64>), u32, usize, &'a Activity<'a>);
 
 impl Ranks {
     pub fn step(&mut self, signals: &Signals) -> Vec<Cohort> {
-        let mut earlier = std::mem::take(&mut self.0);
-        let mut launches = BTreeMap::<(Option<&JobId>, Option<u64>), BTreeMap<u32, Vec<&Activity>>>::new();
+        let (count, mut members) = (self.0.len(), Vec::<Member>::new());
+        let mut earlier = std::mem::replace(&mut self.0, Vec::with_capacity(count)).into_iter().peekable();
         for activity in signals.activities.iter().filter(|activity| !activity.process.is_zombie()) {
-            let identity = &activity.process.identity;
-            let launch = (identity.job.as_ref(), activity.get(C::World));
-            let Some(rank) = identity.rank.filter(|_| launch != (None, None)) else { continue };
-            self.0
-                .entry(identity.key())
-                .or_insert(earlier.remove(&identity.key()).unwrap_or_default())
-                .push(activity);
-            launches.entry(launch).or_default().entry(rank).or_default().push(activity);
+            let (key, launch) = (activity.process.identity.key(), (activity.subject, activity.get(C::World)));
+            let Some(rank) = activity.process.identity.rank.filter(|_| launch != (0, None)) else { continue };
+            let last = std::iter::from_fn(|| earlier.next_if(|it| it.0 <= key)).last();
+            let mut trace = last.filter(|it| it.0 == key).unwrap_or((key, Trace::default()));
+            trace.1.push(activity);
+            members.push((launch, rank, self.0.len(), activity));
+            self.0.push(trace);
         }
-        let cohort = |((job, world), ranks): ((Option<&JobId>, _), BTreeMap<u32, Vec<&Activity>>)| {
-            let job = signals.sample.jobs.iter().find(|it| Some(&it.id) == job).map(JobRef::from);
-            let lowest_rank = ranks.keys().next().copied().unwrap_or(0);
+        members.sort_by_key(|member| (member.0, member.1));
+        let cohort = |members: &[Member]| {
+            let ((subject, world), lowest_rank, ..) = members[0];
+            let job =
+                subject.checked_sub(1).and_then(|place| signals.sample.jobs.get(place)).map(JobRef::from);
             let mut cohort = Cohort { world, job, lowest_rank, ..Cohort::default() };
-            ranks.values().for_each(|processes| self.count(processes, &mut cohort));
+            members.chunk_by(|a, b| a.1 == b.1).for_each(|processes| self.count(processes, &mut cohort));
             cohort
         };
-        launches.into_iter().map(cohort).collect()
+        members.chunk_by(|a, b| a.0 == b.0).map(cohort).collect()
     }
 
     /// A rank may be a wrapper with children. A stopped process speaks for it, or else the busiest.
-    fn count(&self, processes: &[&Activity], cohort: &mut Cohort) {
-        let traces = processes.iter().map(|activity| (&self.0[&activity.process.identity.key()], activity));
+    fn count(&self, processes: &[Member], cohort: &mut Cohort) {
+        let traces = processes.iter().map(|&(.., place, activity)| (&self.0[place].1, activity));
         let weight = |trace: &Trace| f64::from(trace.stopped_samples) * 1e3 + trace.busy(1.0);
         let Some((trace, activity)) = traces.max_by(|a, b| weight(a.0).total_cmp(&weight(b.0))) else {
             return;

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod inject;
 pub mod load;
+pub mod parsers;
 mod strain;
 pub mod topology;
 pub mod traces;

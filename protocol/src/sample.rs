@@ -97,17 +97,28 @@ pub fn find(processes: &[Process], pid: u32) -> Option<&Process> {
     processes.binary_search_by_key(&pid, |process| process.identity.pid).ok().map(|index| &processes[index])
 }
 
-/// The processes of `now` that are new or differ from `before`, each with its earlier self.
+/// Each process of `now` with its self in `before`, in one pass over both.
+pub fn paired<'a>(
+    mut before: &'a [Process],
+    now: &'a [Process],
+) -> impl Iterator<Item = (Option<&'a Process>, &'a Process)> {
+    now.iter().map(move |process| {
+        before = &before[before.iter().take_while(|old| old.identity.pid < process.identity.pid).count()..];
+        (before.first().filter(|old| old.identity.key() == process.identity.key()), process)
+    })
+}
+
+/// Those that are new or differ.
 pub fn changed<'a>(
     before: &'a [Process],
     now: &'a [Process],
 ) -> impl Iterator<Item = (Option<&'a Process>, &'a Process)> {
-    now.iter().map(|process| (same(before, process), process)).filter(|(old, new)| *old != Some(new))
+    paired(before, now).filter(|(old, new)| *old != Some(new))
 }
 
 /// The processes of `before` that `now` lacks.
 pub fn gone<'a>(before: &'a [Process], now: &'a [Process]) -> impl Iterator<Item = &'a Process> {
-    before.iter().filter(|process| same(now, process).is_none())
+    paired(now, before).filter_map(|(still, process)| still.is_none().then_some(process))
 }
 
 /// The same process in another sample: a reused pid is another process.

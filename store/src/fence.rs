@@ -11,6 +11,7 @@
 use relume_protocol::event::{Outcome, json_line};
 use serde::{Deserialize, Serialize};
 
+use crate::Versioned;
 use crate::{Replica, StoreError};
 
 const VERSION: u32 = 1;
@@ -189,10 +190,6 @@ impl<L: Log> Fence<L> {
 }
 
 fn parse(entry: &[u8]) -> Result<Option<State>, FenceError> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
     match serde_json::from_slice(entry) {
         Ok(Versioned { version }) if version > VERSION => Err(FenceError::Newer(version)),
         _ => Ok(serde_json::from_slice(entry).ok()),

@@ -156,3 +156,9 @@ pub fn read_heartbeat(store: &Replica, job: &JobId, placement: u32) -> Result<Op
     let bytes = store.below(job.as_str()).read(&heartbeat(placement), 32)?;
     Ok(bytes.as_deref().map(relume_protocol::id::stable_hash))
 }
+
+/// What every version of a stored file has.
+#[derive(serde::Deserialize)]
+struct Versioned {
+    version: u32,
+}

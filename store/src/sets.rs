@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use relume_protocol::event::json_line;
 use serde::{Deserialize, Serialize};
 
+use crate::Versioned;
 use crate::fence::StoredSet;
 use crate::{Replica, Store, StoreError};
 
@@ -203,14 +204,15 @@ fn read_manifest(copy: &Replica, hash: &str) -> Result<Manifest, StoreError> {
     if !copy.download(MANIFEST, |bytes| text.write_all(bytes).map_err(local(Path::new(MANIFEST))))? {
         return Err(copy.damaged(MANIFEST, "is missing"));
     }
-    let manifest: Option<Manifest> =
-        (blake3::hash(&text).to_string() == hash).then(|| serde_json::from_slice(&text).ok()).flatten();
+    let is_intact = blake3::hash(&text).to_string() == hash;
+    // A newer format may have another shape.
+    if is_intact && serde_json::from_slice(&text).is_ok_and(|Versioned { version }| version > VERSION) {
+        return Err(StoreError::Settings(format!("{} was written by a newer relume", copy.place(MANIFEST))));
+    }
+    let manifest: Option<Manifest> = is_intact.then(|| serde_json::from_slice(&text).ok()).flatten();
     let stays_inside =
         |file: &Listed| Path::new(&file.name).components().all(|part| matches!(part, Component::Normal(_)));
     match manifest.filter(|manifest| manifest.files.iter().all(stays_inside)) {
-        Some(manifest) if manifest.version > VERSION => {
-            Err(StoreError::Settings(format!("{} was written by a newer relume", copy.place(MANIFEST))))
-        }
         Some(manifest) => Ok(manifest),
         None => Err(copy.damaged(MANIFEST, "does not match its checksum")),
     }

@@ -198,3 +198,23 @@ fn nothing_is_written_below_a_mount_that_has_gone() {
     fs::rename(site.path("away"), site.path("a/job")).unwrap();
     assert_eq!(owner.claim(2), Ok(()));
 }
+
+#[test]
+fn a_newer_manifest_is_refused_and_left_alone() {
+    let site = Site::new();
+    let mut set = site.upload("1-1", &[("state", b"saved".into())]);
+    let (newer, paths) = (
+        r#"{"version": 2, "files": {}}"#,
+        ["a", "b 100%"].map(|store| site.path(&format!("{store}/job/sets/1-1/manifest.json"))),
+    );
+    paths.iter().for_each(|path| fs::write(path, newer).unwrap());
+    set.manifest = blake3::hash(newer.as_bytes()).to_string();
+    assert!(
+        site.store
+            .restore(&set, &site.path("restored"), |_| ())
+            .unwrap_err()
+            .to_string()
+            .contains("newer relume")
+    );
+    assert!(paths.iter().all(|path| fs::read_to_string(path).unwrap() == newer));
+}

@@ -9,6 +9,7 @@ mod commands;
 mod criu;
 mod diagnosis;
 mod faults;
+mod formats;
 mod gpus;
 mod harness;
 mod hosts;

@@ -6,7 +6,7 @@ PATH=${XDG_CACHE_HOME:-$HOME/.cache}/relume/bin:$PATH
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-shellcheck -x .ci/run lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh examples/*/*.sbatch agent/src/checkpoint/samples/*/*.sh
+shellcheck -x .ci/run fuzz/run.sh tests/formats/make.sh deploy/debian/* lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh examples/*/*.sbatch agent/src/checkpoint/samples/*/*.sh
 cc -Wall -Wextra -Werror -fsyntax-only examples/gpu/fake-nvml.c
 python=(examples/*/*.py agent/src/checkpoint/samples/*.py)
 ruff check --no-cache "${python[@]}"

@@ -9,6 +9,8 @@ use super::name::Name;
 use super::{FileInfo, Set};
 
 /// Endings of names that writers use until they are done.
+const MOST_FILES: usize = 200_000;
+const MOST_ENTRIES: usize = 1_000_000;
 const TEMPORARY: [&str; 5] = [".tmp", ".temp", ".part", ".partial", "~"];
 
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +70,16 @@ pub fn is_temporary(path: &str) -> bool {
     path.split('/').any(|name| TEMPORARY.iter().any(|end| name.ends_with(end)))
 }
 
+fn past_limit(path: &Path, problem: &str) -> Unreadable {
+    Unreadable::at(path)(io::Error::new(ErrorKind::QuotaExceeded, problem))
+}
+
+/// A folder's size is at least its count of entries wherever it has one, so small ones need not be counted.
+fn is_overfull(folder: &Path) -> bool {
+    folder.metadata().is_ok_and(|it| it.len() > MOST_ENTRIES as u64)
+        && folder.read_dir().is_ok_and(|mut it| it.nth(MOST_ENTRIES).is_some())
+}
+
 fn is_wildcard(c: char) -> bool {
     matches!(c, '*' | '?' | '[')
 }
@@ -88,6 +100,11 @@ pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Res
         // The glob library takes a folder that it cannot look up for one that is not there.
         if if_present(std::fs::read_dir(&glob.base), &glob.base)?.is_none() {
             continue;
+        } else if is_overfull(&glob.base) {
+            return Err(past_limit(
+                &glob.base,
+                "it has more than the limit of 1,000,000 entries; move old ones away",
+            ));
         }
         let pattern = format!("{}/{}", glob::Pattern::escape(&glob.base.to_string_lossy()), glob.rest);
         let found = glob::glob(&pattern).map_err(io::Error::other).map_err(Unreadable::at(&glob.base))?;
@@ -138,7 +155,9 @@ pub(super) fn is_as_listed(set: &Set) -> Result<bool, Unreadable> {
 /// Adds the file at `path`, or those below it. False if nothing is there.
 pub(super) fn gather(path: &Path, files: &mut Vec<FileInfo>) -> Result<bool, Unreadable> {
     let Some(metadata) = if_present(std::fs::metadata(path), path)? else { return Ok(false) };
-    if metadata.is_file() {
+    if metadata.is_file() && files.len() >= MOST_FILES {
+        return Err(past_limit(path, "its checkpoint has more than the limit of 200,000 files"));
+    } else if metadata.is_file() {
         let nanos = |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
         let modified_nanos = nanos(metadata.mtime(), metadata.mtime_nsec());
         files.push(FileInfo {

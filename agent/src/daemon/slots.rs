@@ -27,6 +27,7 @@ use crate::runner::placed::{Assignment, NO_STORE_STATUS, PLACEMENT_VARIABLE, SUB
 use crate::sampler::procfs::Proc;
 use crate::socket::Address;
 
+const VERSION: u32 = 1;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// A placement that has ended is remembered until every order to start it has expired.
 const REMEMBER_FOR: Duration = Duration::from_secs(300);
@@ -35,6 +36,9 @@ const MAX_CAUSE_BYTES: usize = 2000;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
+    /// The first format has none.
+    #[serde(default)]
+    version: u32,
     about: JobRef,
     uid: u32,
     placement: u32,
@@ -61,11 +65,24 @@ pub struct Slots {
 impl Slots {
     pub fn open(site: &Site) -> Result<(Self, UnixListener), AgentError> {
         let records = site.state.join("jobs");
-        let failed = |cause| AgentError::State { path: records.clone(), cause };
+        let failed = |cause| AgentError::State { path: site.state.join("jobs"), cause };
         let records = fs::create_dir_all(&records).and_then(|()| records.canonicalize()).map_err(failed)?;
         let lock = File::open(&records).map_err(failed)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(AgentError::InUse(site.state.clone()));
+        }
+        let version = |path| {
+            serde_json::from_slice::<serde_json::Value>(&fs::read(path).ok()?).ok()?["version"].as_u64()
+        };
+        if records
+            .read_dir()
+            .map_err(failed)?
+            .flatten()
+            .any(|entry| version(entry.path()) > Some(VERSION.into()))
+        {
+            return Err(failed(std::io::Error::other(
+                "a newer relume has jobs there; use that release until they have ended",
+            )));
         }
         let uid = rustix::process::geteuid().as_raw();
         let address = Address::Named {
@@ -188,6 +205,7 @@ impl Slots {
         let Start { about, uid, placement, .. } = start.clone();
         let mut file = File::create(self.record_path(&about.job_id, placement))?;
         file.write_all(&json_line(&Record {
+            version: VERSION,
             about,
             uid,
             placement,

@@ -2,6 +2,7 @@
 //!
 //! Invariants:
 //! - What cannot be read is absent, never zero.
+//! - A job's processes are read in every sample. A bystander's counters may be as old as its CPU clock allows.
 //! - No read here takes a process's memory lock. Those that do run in [`environ`]'s pool.
 
 pub mod cgroup;

@@ -41,6 +41,14 @@ const NOTABLE_CPU: f64 = 0.05;
 const NOTABLE_BYTES: u64 = 16 << 20;
 /// A rank that runs for less than this share of the time is plainly waiting, and needs no profile.
 const SPINNING: f64 = 0.2;
+/// A bystander that did no I/O and did not grow dozes: while it has used less than this share of one interval since it
+/// was last read, only its CPU time is followed, for up to this many samples. It can do little unseen in so little time.
+const DOZING_SHARE: f64 = 0.002;
+const DOZING_SAMPLES: u64 = 10;
+/// One that does not run can be swapped out or get a new parent, so it is read again after this many.
+const IDLE_SAMPLES: u64 = 300;
+const STIRRINGS: [C; 6] =
+    [C::AnonBytes, C::ReadBytes, C::WriteBytes, C::ChildCpuMicros, C::MajorFaults, C::Threads];
 
 #[derive(Default)]
 struct Memory {
@@ -56,13 +64,16 @@ struct Memory {
 
 struct Tracked {
     process: Process,
+    /// These two are as of the last full read.
     cpu_clock: Option<u64>,
+    read_in: u64,
+    may_doze: bool,
     memory: Memory,
 }
 
 pub struct Processes {
     pub scope: Scope,
-    tracked: BTreeMap<u32, Tracked>,
+    tracked: BTreeMap<u32, Box<Tracked>>,
     runners: Runners,
     tasks: Tasks,
     have_tasks_changed: bool,
@@ -107,8 +118,7 @@ impl Processes {
         self.tasks = tasks;
     }
 
-    /// The sweep for a full frame lists /proc, and in [`Scope::Node`] also reads bystanders that have not run: they can
-    /// be swapped out or get a new parent.
+    /// The sweep for a full frame lists /proc.
     pub fn read(
         &mut self,
         proc: &mut Proc,
@@ -137,18 +147,12 @@ impl Processes {
         pids.sort_unstable();
         pids.dedup();
 
-        let refresh = runners_changed || (thorough && self.scope == Scope::Node);
         let mut due = Vec::new();
         for pid in pids {
             let clock = proc.cpu_clock(pid);
-            // A starved process uses no CPU time, so a job's own are read whatever their clock says.
-            let is_idle_bystander = self.tracked.get(&pid).is_some_and(|tracked| {
-                tracked.process.identity.job.is_none()
-                    && tracked.memory.slurm != Membership::Pending
-                    && clock.is_some()
-                    && clock == tracked.cpu_clock
-            });
-            if is_idle_bystander && !refresh {
+            if !runners_changed
+                && self.tracked.get_mut(&pid).is_some_and(|it| it.can_wait(clock, sequence, interval))
+            {
                 continue;
             }
             match proc.stat(pid) {
@@ -270,6 +274,14 @@ impl Processes {
             rank.profile.step(pid, wants_burst, self.interval, &self.environs, &mut counters);
         }
 
+        let is_calm = |old: &Process| {
+            old.identity.name == stat.name
+                && STIRRINGS.iter().all(|&it| counters.get(it) == old.counters.get(it))
+        };
+        let may_doze = self.scope == Scope::Node
+            && stat.state == b'S'
+            && rank.number.is_none()
+            && old.as_ref().is_some_and(is_calm);
         let identity = Identity {
             pid,
             start_ticks: stat.start_ticks,
@@ -283,8 +295,9 @@ impl Processes {
             old.map(|old| old.identity).filter(|old| **old == identity).unwrap_or_else(|| Arc::new(identity));
         let state =
             if stat.leaderless { live_thread_state(proc, pid).unwrap_or(stat.state) } else { stat.state };
+        let process = Process { identity, state, counters };
         self.tracked
-            .insert(pid, Tracked { process: Process { identity, state, counters }, cpu_clock, memory });
+            .insert(pid, Box::new(Tracked { process, cpu_clock, read_in: self.sequence, may_doze, memory }));
         if is_member { waited } else { 0 }
     }
 
@@ -327,6 +340,29 @@ impl Memory {
 }
 
 impl Tracked {
+    /// Whether its CPU clock is all that need be read of it now.
+    fn can_wait(&mut self, clock: Option<u64>, sequence: u64, interval: Duration) -> bool {
+        // A starved process uses no CPU time, so a job's own are read whatever their clock says.
+        let is_bystander = self.process.identity.job.is_none() && self.memory.slurm != Membership::Pending;
+        let Some((clock, before)) =
+            clock.zip(self.cpu_clock).filter(|(clock, before)| is_bystander && clock >= before)
+        else {
+            return false;
+        };
+        // Each has its turn in another sample.
+        let is_turn = |samples: u64| {
+            (sequence + u64::from(self.process.identity.pid)).is_multiple_of(samples)
+                || sequence - self.read_in >= samples
+        };
+        let dozes = self.may_doze && ((clock - before) as f64) < DOZING_SHARE * interval.as_nanos() as f64;
+        let can_wait =
+            if clock == before { !is_turn(IDLE_SAMPLES) } else { dozes && !is_turn(DOZING_SAMPLES) };
+        if can_wait {
+            self.process.counters.set(C::CpuMicros, Some(clock / 1000));
+        }
+        can_wait
+    }
+
     /// The sums are kept, and the levels last for this sample.
     fn add(&mut self, traffic: Traffic) {
         let (sums, counters) = (&mut self.memory.sockets, &mut self.process.counters);

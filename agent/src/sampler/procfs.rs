@@ -2,13 +2,18 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
+
 /// A /proc tree. The root is a parameter so that a test can write just the files it needs.
 pub struct Proc {
     root: PathBuf,
+    /// The same, open.
+    folder: Option<OwnedFd>,
     is_ours: bool,
     buffer: Vec<u8>,
     micros_per_tick: u64,
@@ -24,6 +29,7 @@ impl Proc {
             std::fs::read_link(root.join("self")).ok().and_then(|pid| number(pid.as_os_str().as_bytes()));
         Self {
             root: root.to_owned(),
+            folder: File::open(root).ok().map(Into::into),
             is_ours: own_pid == Some(std::process::id().into()),
             buffer: vec![0; 8192],
             micros_per_tick: 1_000_000 / rustix::param::clock_ticks_per_second(),
@@ -36,7 +42,10 @@ impl Proc {
 
     /// A file's bytes, in a buffer that the next read reuses. `None` if the file is gone or not ours to read.
     pub fn read(&mut self, path: &str) -> Option<&[u8]> {
-        let mut file = File::open(self.root.join(path)).ok()?;
+        let mut file =
+            File::from(rustix::fs::openat(self.folder.as_ref()?, path, OFlags::CLOEXEC, Mode::empty()).ok()?);
+        // The kernel gives a process's own files in one piece, and tables such as those below `net` a page at a time.
+        let is_one_piece = path.starts_with(|c: char| c.is_ascii_digit()) && !path.contains("/net/");
         let mut length = 0;
         loop {
             if length == self.buffer.len() {
@@ -44,6 +53,9 @@ impl Proc {
             }
             match file.read(&mut self.buffer[length..]).ok()? {
                 0 => return Some(&self.buffer[..length]),
+                more if is_one_piece && length + more < self.buffer.len() => {
+                    return Some(&self.buffer[..length + more]);
+                }
                 more => length += more,
             }
         }

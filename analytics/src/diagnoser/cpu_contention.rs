@@ -1,6 +1,6 @@
 //! Other work takes the CPUs that the subject wants.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use relume_protocol::counters::{NodeCounter, ProcessCounter};
 use relume_protocol::sample::Process;
@@ -74,7 +74,7 @@ impl CpuContention {
     fn weigh(&mut self, signals: &Signals) {
         let cpu = |activity: &Activity| activity.process.counters.get(ProcessCounter::LastCpu);
         let waiting = signals.members().filter(|member| member.wait_cores > Some(NOTABLE));
-        let contended: HashSet<_> = waiting.filter_map(cpu).collect();
+        let contended: BTreeSet<_> = waiting.filter_map(cpu).collect();
         let allowed = signals.allowed_cpus();
         let others: Vec<_> = match signals.job {
             Some(_) => signals.rivals().filter(|rival| !rival.avoids(allowed)).collect(),

@@ -1,10 +1,8 @@
 //! What a few of a job's ranks use, for its timeline.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use crate::signals::Signals;
+use crate::signals::{Activity, Signals};
 
 /// As many lines as a person can tell apart in a chart.
 const SHOWN_RANKS: usize = 8;
@@ -20,16 +18,16 @@ pub struct RankUse {
 
 /// The lowest ranks, and those that are `blamed`; and how many there are in all.
 pub fn of(signals: &Signals, blamed: &[u32]) -> (Vec<RankUse>, usize) {
-    let mut ranks = BTreeMap::<u32, RankUse>::new();
-    for member in signals.members() {
-        let Some(rank) = member.process.identity.rank else { continue };
-        let it = ranks.entry(rank).or_insert(RankUse { rank, ..RankUse::default() });
-        it.cpu_cores += member.cpu_cores as f32;
-        it.wait_cores =
-            it.wait_cores.into_iter().chain(member.wait_cores.map(|it| it as f32)).reduce(|a, b| a + b);
-        it.memory_bytes =
-            it.memory_bytes.into_iter().chain(member.private_bytes()).reduce(u64::saturating_add);
-    }
-    let is_shown = |(at, it): &(usize, RankUse)| *at < SHOWN_RANKS || blamed.contains(&it.rank);
-    (ranks.values().copied().enumerate().filter(is_shown).map(|(_, it)| it).collect(), ranks.len())
+    let mut members: Vec<_> =
+        signals.members().filter_map(|member| Some((member.process.identity.rank?, member))).collect();
+    members.sort_by_key(|member| member.0);
+    let ranks = || members.chunk_by(|a, b| a.0 == b.0);
+    let sum = |processes: &[(u32, &Activity)]| RankUse {
+        rank: processes[0].0,
+        cpu_cores: processes.iter().map(|it| it.1.cpu_cores as f32).sum(),
+        wait_cores: processes.iter().filter_map(|it| Some(it.1.wait_cores? as f32)).reduce(|a, b| a + b),
+        memory_bytes: processes.iter().filter_map(|it| it.1.private_bytes()).reduce(u64::saturating_add),
+    };
+    let shown = ranks().enumerate().filter(|(at, it)| *at < SHOWN_RANKS || blamed.contains(&it[0].0));
+    (shown.map(|(_, processes)| sum(processes)).collect(), ranks().count())
 }

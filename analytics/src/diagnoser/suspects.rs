@@ -1,21 +1,22 @@
 //! A fading tally of how much each process has to do with a fault.
 
-use std::collections::HashMap;
-
 use relume_protocol::event::Culprit;
 use relume_protocol::sample::{Process, ProcessKey};
 
 use crate::signals::{Activity, Signals};
 
+/// By rising pid, as weights must come.
 #[derive(Default)]
-pub struct Suspects(HashMap<ProcessKey, f64>);
+pub struct Suspects(Vec<(ProcessKey, f64)>);
 
 impl Suspects {
     /// Moves each tally towards its new weight by one part in `memory`, and forgets those that are not named.
     pub fn weigh<'a>(&mut self, memory: f64, weights: impl Iterator<Item = (&'a Activity<'a>, f64)>) {
+        let mut earlier = std::mem::take(&mut self.0).into_iter().peekable();
         let tallies = weights.filter_map(|(activity, weight)| {
             let key = activity.process.identity.key();
-            let tally = self.0.get(&key).copied().or((weight != 0.0).then_some(0.0))?;
+            let last = std::iter::from_fn(|| earlier.next_if(|it| it.0 <= key)).last();
+            let tally = last.filter(|it| it.0 == key).map(|it| it.1).or((weight != 0.0).then_some(0.0))?;
             Some((key, tally + (weight - tally) / memory))
         });
         self.0 = tallies.collect();
@@ -23,9 +24,10 @@ impl Suspects {
 
     /// The processes with a tally above zero.
     pub fn among<'a>(&self, activities: &'a [Activity<'a>]) -> impl Iterator<Item = (&'a Process, f64)> {
-        let tally =
-            |activity: &'a Activity| Some((activity.process, *self.0.get(&activity.process.identity.key())?));
-        activities.iter().filter_map(tally).filter(|&(_, tally)| tally > 0.0)
+        activities
+            .iter()
+            .map(|activity| (activity.process, self.of(activity)))
+            .filter(|&(_, tally)| tally > 0.0)
     }
 
     pub fn prime<'a>(&self, activities: &'a [Activity<'a>]) -> Option<(&'a Process, f64)> {
@@ -37,6 +39,8 @@ impl Suspects {
     }
 
     pub fn of(&self, activity: &Activity) -> f64 {
-        self.0.get(&activity.process.identity.key()).copied().unwrap_or(0.0)
+        self.0
+            .binary_search_by_key(&activity.process.identity.key(), |it| it.0)
+            .map_or(0.0, |at| self.0[at].1)
     }
 }

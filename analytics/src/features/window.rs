@@ -25,8 +25,8 @@ pub struct Window {
 
 pub fn quantile(values: impl Iterator<Item = f64>, share: f64) -> Option<f64> {
     let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    Some(values[(share * values.len().checked_sub(1)? as f64) as usize])
+    let place = (share * values.len().checked_sub(1)? as f64) as usize;
+    Some(*values.select_nth_unstable_by(place, f64::total_cmp).1)
 }
 
 fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {

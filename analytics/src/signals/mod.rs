@@ -5,7 +5,7 @@
 mod gauges;
 mod totals;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use relume_protocol::counters::{NodeCounter as N, ProcessCounter as C};
@@ -28,6 +28,8 @@ pub struct Activity<'a> {
     pub cpu_cores: f64,
     pub wait_cores: Option<f64>,
     pub growth_bytes: f64,
+    /// Its job's place in the sample, plus one; or 0.
+    pub(crate) subject: usize,
 }
 
 impl Activity<'_> {
@@ -73,6 +75,10 @@ pub struct Signals<'a> {
     pub job: Option<&'a JobSample>,
     /// Every process on the node.
     pub activities: &'a [Activity<'a>],
+    subject: usize,
+    members: &'a [&'a Activity<'a>],
+    /// The pids of the members' ancestors, rising.
+    ancestors: Vec<u32>,
     pub cpu: Option<Cpu>,
     pub used: Used,
     pub gauges: Gauges,
@@ -88,11 +94,11 @@ impl<'a> Signals<'a> {
     }
 
     pub fn is_member(&self, activity: &Activity) -> bool {
-        activity.process.identity.job.as_ref() == self.job.map(|job| &job.id)
+        activity.subject == self.subject
     }
 
     pub fn members(&self) -> impl Iterator<Item = &'a Activity<'a>> {
-        self.activities.iter().filter(|activity| self.is_member(activity))
+        self.members.iter().copied()
     }
 
     pub fn others(&self) -> impl Iterator<Item = &'a Activity<'a>> {
@@ -101,13 +107,7 @@ impl<'a> Signals<'a> {
 
     /// The others, but for those that started the job. What its runner does for it would follow it to any node.
     pub fn rivals(&self) -> impl Iterator<Item = &'a Activity<'a>> {
-        let parent = |&pid: &u32| Some(sample::find(&self.sample.processes, pid)?.identity.parent);
-        let mut ancestors = HashSet::new();
-        for member in self.members() {
-            std::iter::successors(Some(member.process.identity.parent), parent)
-                .find(|&pid| !ancestors.insert(pid));
-        }
-        self.others().filter(move |other| !ancestors.contains(&other.process.identity.pid))
+        self.others().filter(|other| self.ancestors.binary_search(&other.process.identity.pid).is_err())
     }
 
     /// The mask of the CPUs that its members may use.
@@ -128,8 +128,15 @@ impl<'a> Signals<'a> {
     }
 }
 
-fn belongs(process: &Process, job: &JobSample) -> bool {
-    process.identity.job.as_ref() == Some(&job.id)
+fn ancestors(members: &[&Activity], processes: &[Process]) -> Vec<u32> {
+    let mut parents: Vec<u32> = members.iter().map(|member| member.process.identity.parent).collect();
+    parents.dedup();
+    let parent = |&pid: &u32| Some(sample::find(processes, pid)?.identity.parent);
+    let mut ancestors = BTreeSet::new();
+    for first in parents {
+        std::iter::successors(Some(first), parent).find(|&pid| !ancestors.insert(pid));
+    }
+    ancestors.into_iter().collect()
 }
 
 fn cores(micros: u64, elapsed: Duration) -> f64 {
@@ -143,15 +150,30 @@ fn private_bytes(process: &Process) -> Option<u64> {
 /// Derives one node's signals.
 #[derive(Default)]
 pub struct Deriver {
-    totals: HashMap<JobId, (Totals, Ledger)>,
+    totals: BTreeMap<JobId, (Totals, Ledger)>,
 }
 
 impl Deriver {
     /// Calls `each` for every subject, the node first. Both samples are of one agent run, and `now` is the later.
     pub fn derive(&mut self, before: &Sample, now: &Sample, mut each: impl FnMut(&Signals)) {
         let elapsed = now.monotonic - before.monotonic;
+        let places: BTreeMap<&JobId, usize> = now.jobs.iter().map(|job| &job.id).zip(1..).collect();
+        // A job without an account yet is nobody's subject.
+        let subject = |process: &Process| {
+            process.identity.job.as_ref().map_or(0, |job| places.get(job).copied().unwrap_or(usize::MAX))
+        };
+        let paired = sample::paired(&before.processes, &now.processes);
         let activities: Vec<_> =
-            now.processes.iter().map(|process| activity(before, process, elapsed)).collect();
+            paired.map(|(old, process)| activity(old, process, elapsed, subject(process))).collect();
+        let mut by_subject: Vec<_> = activities.iter().collect();
+        by_subject.sort_by_key(|activity| activity.subject);
+        let members = |subject| {
+            &by_subject[by_subject.partition_point(|it| it.subject < subject)
+                ..by_subject.partition_point(|it| it.subject <= subject)]
+        };
+        let ended: Vec<_> = sample::gone(&before.processes, &now.processes)
+            .map(|process| (subject(process), process))
+            .collect();
         let node_rise = |counter| now.counters.rise(&before.counters, counter);
         let busy_micros =
             node_rise(N::CpuUserMicros).zip(node_rise(N::CpuSystemMicros)).map(|(user, sys)| user + sys);
@@ -162,6 +184,9 @@ impl Deriver {
             elapsed,
             job: None,
             activities: &activities,
+            subject: 0,
+            members: members(0),
+            ancestors: Vec::new(),
             cpu: None,
             used: Used::default(),
             gauges: Gauges::default(),
@@ -178,11 +203,25 @@ impl Deriver {
         }
         each(&node);
 
-        self.totals.retain(|id, _| now.jobs.iter().any(|job| job.id == *id));
+        self.totals.retain(|id, _| places.contains_key(id));
         for job in &now.jobs {
             let (totals, ledger) = self.totals.entry(job.id.clone()).or_default();
-            let used = totals.step(&before.processes, &now.processes, |process| belongs(process, job));
-            let mut signals = Signals { job: Some(job), used, ..node };
+            let (subject, members) = (places[&job.id], members(places[&job.id]));
+            let ended = ended.iter().filter(|it| it.0 == subject).map(|it| it.1);
+            let used = totals.step(
+                &before.processes,
+                &now.processes,
+                ended,
+                members.iter().map(|it| (it.before, it.process)),
+            );
+            let mut signals = Signals {
+                job: Some(job),
+                used,
+                subject,
+                members,
+                ancestors: ancestors(members, &now.processes),
+                ..node
+            };
             // Ranks map the same shared segments, so those count once.
             let shared = signals.members().filter_map(|member| member.get(C::SharedBytes)).max();
             let private = signals.members().filter_map(Activity::private_bytes).reduce(|a, b| a + b);
@@ -212,13 +251,18 @@ fn job_cpu(signals: &Signals, busy_cores: f64) -> Option<Cpu> {
     Some(Cpu::Job { run, wait: wait.max(0.0), foreign: (busy_cores - run - elsewhere).min(left).max(0.0) })
 }
 
-fn activity<'a>(before: &'a Sample, process: &'a Process, elapsed: Duration) -> Activity<'a> {
-    let old = sample::same(&before.processes, process);
+fn activity<'a>(
+    old: Option<&'a Process>,
+    process: &'a Process,
+    elapsed: Duration,
+    subject: usize,
+) -> Activity<'a> {
     let growth = private_bytes(process).zip(old.and_then(private_bytes));
     let cpu_cores = cores(rise(old, process, C::CpuMicros).unwrap_or(0), elapsed);
     Activity {
         process,
         before: old,
+        subject,
         // A process that is new to the samples may be an old one, with hours of CPU time.
         cpu_cores: if old.is_some() { cpu_cores } else { cpu_cores.min(1.0) },
         wait_cores: rise(old, process, C::WaitMicros).map(|micros| cores(micros, elapsed)),

@@ -3,7 +3,7 @@
 //! When a child is reaped, the kernel adds all that it ever used to its parent's counters. Most of that has been
 //! counted already, so it is noted as a debt of the parent, which the parent's next rise pays off.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::sample::{self, Process, ProcessKey};
@@ -23,7 +23,7 @@ pub struct Used {
 
 #[derive(Default)]
 pub struct Totals {
-    debts: HashMap<ProcessKey, ([u64; 3], u8)>,
+    debts: BTreeMap<ProcessKey, ([u64; 3], u8)>,
 }
 
 /// How far a counter rose. A new process has counted from zero.
@@ -35,14 +35,16 @@ pub fn rise(old: Option<&Process>, new: &Process, counter: C) -> Option<u64> {
 }
 
 impl Totals {
-    /// `before` and `now` are the whole node's processes, and `is_member` picks the job's.
-    pub fn step(
+    /// `before` and `now` are the whole node's processes. The job's are those that have `ended`, and its `members`, each
+    /// with its earlier self.
+    pub fn step<'a>(
         &mut self,
         before: &[Process],
         now: &[Process],
-        is_member: impl Fn(&Process) -> bool,
+        ended: impl Iterator<Item = &'a Process>,
+        members: impl Iterator<Item = (Option<&'a Process>, &'a Process)>,
     ) -> Used {
-        for ended in before.iter().filter(|old| is_member(old) && sample::same(now, old).is_none()) {
+        for ended in ended {
             let mut ancestors =
                 std::iter::successors(Some(ended), |child| sample::find(before, child.identity.parent));
             let Some(heir) = ancestors.by_ref().take(before.len()).find_map(|old| sample::same(now, old))
@@ -59,8 +61,7 @@ impl Totals {
         }
 
         let mut used = Used::default();
-        for process in now.iter().filter(|process| is_member(process)) {
-            let old = sample::same(before, process);
+        for (old, process) in members {
             let mut flows = FLOWS.map(|flow| rise(old, process, flow));
             if let Some((debts, _)) = self.debts.get_mut(&process.identity.key()) {
                 for (debt, flow) in debts.iter_mut().zip(flows.iter_mut()) {
@@ -99,7 +100,14 @@ mod tests {
 
     fn used(samples: &[Vec<Process>]) -> Vec<(u64, u64)> {
         let mut totals = Totals::default();
-        let step = |pair: &[Vec<Process>]| totals.step(&pair[0], &pair[1], |_| true);
+        let step = |pair: &[Vec<Process>]| {
+            totals.step(
+                &pair[0],
+                &pair[1],
+                sample::gone(&pair[0], &pair[1]),
+                sample::paired(&pair[0], &pair[1]),
+            )
+        };
         samples.windows(2).map(step).map(|used| (used.cpu_micros, used.io_bytes.unwrap())).collect()
     }
 

@@ -7,7 +7,7 @@ use relume_protocol::text::Plain;
 
 use super::{counters, gauges, options, registered};
 use crate::health::GpuLoad;
-use crate::status::{JobStatus, LATE, NodeStatus, Status};
+use crate::status::{JobStatus, NodeStatus, Status};
 
 /// At most this many jobs, and as many findings, get series of their own.
 pub const MAX_SERIES: usize = 5000;
@@ -172,7 +172,9 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
         status.nodes.iter().filter(|it| it.standing.lost).map(|it| &it.node).collect();
     let is_stranded = |job: &&JobStatus| {
         job.state == "lost"
-            || (job.note.as_deref().is_some_and(|note| note != LATE)
+            || (job.priority.is_some()
+                && job.state != "queued"
+                && job.note.is_some()
                 && job.node.as_ref().is_some_and(|node| lost.contains(node)))
     };
     unfinished()
@@ -181,8 +183,7 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
         .for_each(|job| stranded.with_label_values(&labels(job)).set(1.0));
 
     let late = gauge("jobs_late", "Jobs, queued or running, that are expected to miss their deadline.", &[]);
-    late.with_label_values::<&str>(&[])
-        .set(unfinished().filter(|job| job.note.as_deref() == Some(LATE)).count() as f64);
+    late.with_label_values::<&str>(&[]).set(unfinished().filter(|job| job.late).count() as f64);
 
     let work = [
         (

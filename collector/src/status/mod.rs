@@ -19,9 +19,6 @@ use crate::controller::{Controller, Now, SILENT_AFTER};
 use crate::health::{GpuLoad, Load};
 use crate::roster::{Balance, Job, Node, Placement, Roster};
 
-/// A job's note.
-pub const LATE: &str = "it is expected to miss its deadline";
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Status {
@@ -115,6 +112,9 @@ pub struct JobStatus {
     /// Of a submitted job, like the next.
     pub priority: Option<Priority>,
     pub deadline: Option<Timestamp>,
+    /// It is expected to miss that.
+    #[serde(default)]
+    pub late: bool,
     /// What `interval = "auto"` stands for now.
     pub cadence: Option<Cadence>,
     #[serde(flatten)]
@@ -228,8 +228,13 @@ fn why_waiting(controller: &Controller, now: Now, job: &Job, most_slots: Option<
 
 impl JobStatus {
     pub(crate) fn new(job: &Job, seen: Option<&Assessment>, has_runner: bool, now: Timestamp) -> Self {
-        let at_risk_seconds =
-            job.work.unsaved_since().map(|since| now.duration_since(since).as_secs_f64().max(0.0));
+        // A save that was not copied would go with the node.
+        let is_thinned = job.prospects.cadence.as_ref().is_some_and(|it| it.saves_per_copy > 1);
+        let safe_until = job
+            .work
+            .unsaved_since()
+            .map(|since| job.last_stored.filter(|_| is_thinned).map_or(since, |stored| stored.min(since)));
+        let at_risk_seconds = safe_until.map(|since| now.duration_since(since).as_secs_f64().max(0.0));
         let seen = seen.filter(|_| job.outcome.is_none());
         let is_heard = job.is_running && (seen.is_some() || has_runner);
         let said = job
@@ -288,8 +293,9 @@ impl JobStatus {
             latest_end: ends.map(|it| it[1]),
             priority: job.submitted.as_ref().map(|it| it.terms.priority),
             deadline: job.terms().deadline,
+            late: lateness.is_some(),
             cadence: job.prospects.cadence.clone().filter(|_| job.is_running),
-            note: job.failure.clone().or(lateness.map(|_| LATE.into())),
+            note: job.failure.clone().or(lateness.map(|_| "it is expected to miss its deadline".into())),
         }
     }
 }

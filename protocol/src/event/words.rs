@@ -69,7 +69,11 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         What::IntervalChosen(cadence) => format!("choosing when to save: {}", cadence.detail),
         What::EndForecast { expected_end, latest_end } => {
             let until = |end: &jiff::Timestamp| span(seconds(end.duration_since(event.time).as_secs_f64()));
-            format!("it should end in {}, and in {} at the latest", until(expected_end), until(latest_end))
+            format!(
+                "it should end in {}, and nine times in ten within {}",
+                until(expected_end),
+                until(latest_end)
+            )
         }
         What::DeadlineAtRisk { detail, .. } => format!("it will miss its deadline: {detail}"),
         What::FindingOpened(finding) => opened(finding),

@@ -1,4 +1,5 @@
 use std::collections::{HashMap, HashSet};
+use std::iter::Peekable;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use prost::Message;
 use super::{FRAME_BYTES, Passage, VERSION, bits, wire};
 use crate::counters::{Counters, ProcessCounters};
 use crate::id::NodeName;
-use crate::sample::{self, Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
+use crate::sample::{Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
 use crate::text::word_enum;
 use crate::units::INTERVALS;
 
@@ -143,11 +144,12 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
         ..Sample::empty(node.clone(), head.agent_run, Duration::from_micros(head.interval_micros))
     };
     let gone: HashSet<u32> = parts.iter().flat_map(|part| part.frame.gone.iter().copied()).collect();
-    let survivor = |pid| sample::find(before, pid).filter(|_| !gone.contains(&pid));
-
-    let mut rows = Vec::new();
+    let mut survivors =
+        before.iter().filter(|process| gone.is_empty() || !gone.contains(&process.identity.pid)).peekable();
+    let rows: usize = parts.iter().map(|part| part.frame.pid_steps.len()).sum();
+    sample.processes.reserve_exact(rows.max(before.len()));
     for Part { frame, .. } in parts {
-        read_rows(&frame, survivor, &mut rows)?;
+        read_rows(&frame, &mut survivors, &mut sample.processes)?;
         for wire::Gpu { uuid, name, known, values } in frame.gpus {
             sample.gpus.push(Gpu { uuid, name, counters: unpacked(known, &values)? });
         }
@@ -155,13 +157,7 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
             sample.jobs.push(job_sample(job)?);
         }
     }
-    if !rows.is_sorted_by(|a, b| a.identity.pid < b.identity.pid) {
-        return None;
-    }
-    let is_unchanged = |pid| !gone.contains(&pid) && sample::find(&rows, pid).is_none();
-    sample.processes = before.iter().filter(|process| is_unchanged(process.identity.pid)).cloned().collect();
-    sample.processes.append(&mut rows);
-    sample.processes.sort_by_key(|process| process.identity.pid);
+    sample.processes.extend(survivors.cloned());
     Some(sample)
 }
 
@@ -173,9 +169,10 @@ fn unpacked<C: Copy + Into<usize>, const N: usize>(known: u64, values: &[u64]) -
     (known.count_ones() as usize == values.len()).then_some(counters)
 }
 
+/// Merges the frame's rows with the survivors that come before them.
 fn read_rows<'a>(
     frame: &wire::Frame,
-    survivor: impl Fn(u32) -> Option<&'a Process>,
+    survivors: &mut Peekable<impl Iterator<Item = &'a Process>>,
     rows: &mut Vec<Process>,
 ) -> Option<()> {
     let described: HashMap<u32, &wire::Identity> = frame.identities.iter().map(|id| (id.pid, id)).collect();
@@ -183,7 +180,11 @@ fn read_rows<'a>(
     let mut pid = 0u32;
     for (row, &step) in frame.pid_steps.iter().enumerate() {
         pid = pid.checked_add(step)?;
-        let old = survivor(pid);
+        if rows.last().is_some_and(|last| last.identity.pid >= pid) {
+            return None;
+        }
+        rows.extend(std::iter::from_fn(|| survivors.next_if(|it| it.identity.pid < pid)).cloned());
+        let old = survivors.next_if(|it| it.identity.pid == pid);
         let (known, changed) = (*frame.known.get(row)?, *frame.changed.get(row)?);
         let mut counters = old.map_or_else(ProcessCounters::default, |old| old.counters);
         for at in bits(counters.known() & !known) {

@@ -83,11 +83,9 @@ impl Parts {
     }
 
     fn add_row(&mut self, old: Option<&Process>, new: &Process) {
-        let values = || {
-            bits(new.counters.known())
-                .filter(|&at| old.is_none_or(|old| old.counters.at(at) != new.counters.at(at)))
-                .filter_map(|at| Some((at, new.counters.at(at)?)))
-        };
+        let is_news = |at: &usize| old.is_none_or(|old| old.counters.at(*at) != new.counters.at(*at));
+        let changed = bits(new.counters.known()).filter(is_news).fold(0, |mask, at| mask | 1 << at);
+        let values = || bits(changed).filter_map(|at| Some((at, new.counters.at(at)?)));
         let described = old.is_none_or(|old| old.identity != new.identity).then(|| identity(&new.identity));
         let value_bytes: usize = values().map(|(_, value)| prost::encoding::encoded_len_varint(value)).sum();
         self.reserve(value_bytes + described.as_ref().map_or(0, Message::encoded_len) + 4 * FIELD_OVERHEAD);
@@ -99,11 +97,7 @@ impl Parts {
         part.states.push(new.state);
         part.known.push(new.counters.known());
         part.columns.resize_with(ProcessCounter::ALL.len(), Default::default);
-        let mut changed = 0;
-        for (at, value) in values() {
-            changed |= 1 << at;
-            part.columns[at].values.push(value);
-        }
+        values().for_each(|(at, value)| part.columns[at].values.push(value));
         part.changed.push(changed);
     }
 }

@@ -160,7 +160,7 @@ pub struct Checkpoints {
     /// The fixed interval to compare with
     #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
     interval: Duration,
-    /// The machine's nodes, with those that never fail [default: those in the trace]
+    /// The machine's nodes, with those that never fail [default: those in the trace, or 500 for a job on all]
     #[arg(long, value_name = "N", value_parser = count())]
     nodes: Option<u32>,
     /// The job's size; its nodes are drawn at random [default: all]
@@ -346,7 +346,7 @@ impl Deadlines {
                 ("Mean overrun", |it| time(it.mean_overrun_s)),
                 ("Missed", |it| share(it.missed)),
                 ("Mean wait", |it| time(it.mean_wait_s)),
-("Preemptions", |it| number(it.preemptions)),
+                ("Preemptions", |it| number(it.preemptions)),
             ],
             words: [
                 words,

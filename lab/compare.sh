@@ -1,0 +1,153 @@
+#!/usr/bin/env bash
+# Runs relume beside its peers and prints each figure with its ratio. docs/performance.md gives the method.
+# It needs root or sudo, Debian's packages, and an otherwise idle machine.
+#
+#   lab/compare.sh [agent] [collector] [latency] [diagnose]
+set -euo pipefail
+if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
+    peers=${XDG_CACHE_HOME:-$HOME/.cache}/relume/peers
+    if [ ! -d "$peers" ]; then
+        packages=$(mktemp -d)
+        (cd "$packages" && apt-get download -qq -o APT::Sandbox::User=root sysstat prometheus-process-exporter)
+        for package in "$packages"/*.deb; do mkdir -p "$peers" && dpkg-deb -x "$package" "$peers"; done
+        rm -rf "$packages"
+    fi
+fi
+# shellcheck source=lab/measuring.sh
+. "$(dirname "$0")/measuring.sh"
+PATH=$cache/peers/usr/bin:$PATH
+window=${WINDOW:-30}
+
+sent_bytes() { ss -tinpH | awk -v pid="pid=$1," 'index($0, pid) { getline; if (match($0, /bytes_sent:[0-9]+/)) sum += substr($0, RSTART + 11, RLENGTH - 11) } END { print sum + 0 }'; }
+
+# The kernel's memory is charged to a cgroup, of either version.
+agent_beside() {
+    local group=/sys/fs/cgroup/relume-bench-$$ ours pidstat exporter
+    [ ! -d /sys/fs/cgroup/memory ] || group=/sys/fs/cgroup/memory/relume-bench-$$
+    crowd "$1" "$2"
+    new_site
+    mkdir "$group"
+    start agent sh -c "echo \$\$ > $group/cgroup.procs; exec relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket"
+    ours=$!
+    start pidstat sh -c 'exec pidstat -urd 1 > /dev/null'
+    pidstat=$!
+    printf 'process_names:\n- name: "{{.Comm}}"\n  cmdline: [".+"]\n' > exporter.yml
+    start exporter prometheus-process-exporter -config.path exporter.yml -web.listen-address 127.0.0.1:9256 -threads=false -gather-smaps=false -children=false
+    exporter=$!
+    await reaches 127.0.0.1:9256 namedprocess_namegroup_num_procs "$1"
+    sleep 8
+    local before=("$(cpu_nanos "$ours")" "$(cpu_nanos "$pidstat")" "$(cpu_nanos "$exporter")" "$(sent_bytes "$ours")") scrapes=0 end=$((SECONDS + window)) began=$EPOCHREALTIME
+    while ((SECONDS < end)); do
+        sleep 1 &
+        curl -s --noproxy '*' -o /dev/null http://127.0.0.1:9256/metrics
+        wait $!
+        scrapes=$((scrapes + 1))
+    done
+    awk -v all="$1" -v active="$2" -v ours=$(($(cpu_nanos "$ours") - before[0])) -v pidstat=$(($(cpu_nanos "$pidstat") - before[1])) \
+        -v exporter=$(($(cpu_nanos "$exporter") - before[2])) -v bytes=$(($(sent_bytes "$ours") - before[3])) -v scrapes="$scrapes" \
+        -v began="$began" -v now="$EPOCHREALTIME" -v rss="$(mib "$ours" VmHWM)" \
+        -v kernel="$(cat "$group/memory.kmem.usage_in_bytes" 2> /dev/null || awk '$1 == "kernel" { print $2 }' "$group/memory.stat")" 'BEGIN {
+        s = now - began; ours /= 1e6 * s; pidstat /= 1e6 * s; exporter /= 1e6 * scrapes
+        printf "agent, %d processes, %d active: %.1f ms of CPU a second; %.3f of pidstat (%.0f ms), %.4f of process-exporter (%.0f ms)\n", all, active, ours, ours / pidstat, pidstat, ours / exporter, exporter
+        printf "    peak RSS %.1f MiB, kernel memory %.1f MiB; %.0f bytes sent for each active process\n", rss, kernel / 2^20, bytes / s / active }'
+    stop
+    rmdir "$group"
+}
+
+agent() {
+    agent_beside 1000 100
+    agent_beside 1000 1000
+    agent_beside 10000 1000
+}
+
+# Two jobs of 128 ranks, as `relume run` samples them. The recordings are kept for the next time.
+record() {
+    recordings=$cache/recordings
+    [ ! -d "$recordings" ] || return 0
+    local load=(relume load --ranks 128 --steps 160 --step-time 500ms --cpu 0.001 --memory 1MiB)
+    relume run --observe --no-agent --state-dir recordings/healthy --progress-pattern '^step (\d+)' -- "${load[@]}" > /dev/null 2>&1 &
+    relume run --observe --no-agent --state-dir recordings/leaking --progress-pattern '^step (\d+)' --memory-limit 2GiB -- "${load[@]}" --leak 8MiB > /dev/null 2>&1
+    wait $!
+    mv recordings "$recordings"
+}
+
+# Sets $peer_nanos, for each value that Prometheus takes in once its series exist.
+prometheus_cost() {
+    start expose relume-bench expose "$recordings" 50 127.0.0.1:9300
+    { printf 'global: {scrape_interval: 1s}\nscrape_configs:\n'
+      for node in {0..49}; do echo "- {job_name: n$node, metrics_path: /$node, static_configs: [{targets: ['127.0.0.1:9300']}]}"; done; } > prometheus.yml
+    start prometheus prometheus --config.file prometheus.yml --storage.tsdb.path tsdb --web.listen-address 127.0.0.1:9090
+    local pid=$! count=prometheus_tsdb_head_samples_appended_total
+    await reaches 127.0.0.1:9090 "$count" 1000000
+    local before=("$(cpu_nanos "$pid")" "$(metric 127.0.0.1:9090 "$count")")
+    sleep "$window"
+    peer_nanos=$((($(cpu_nanos "$pid") - before[0]) / ($(metric 127.0.0.1:9090 "$count") - before[1])))
+    stop
+}
+
+collector_of() {
+    local pid before values changed bytes
+    new_site
+    start collector relume collector --config site/relume.toml --state-dir site/collector
+    pid=$!
+    await reaches "$api" relume_controller_term 1
+    start send relume-bench send "$recordings" "$1" site/relume.toml
+    await grep -q sending send.log
+    before=$(cpu_nanos "$pid")
+    wait $! || { cat send.log; exit 1; }
+    await reaches "$api" relume_samples_total $((60 * $1))
+    read -r values changed bytes < <(tail -n 1 send.log)
+    awk -v nodes="$1" -v cpu=$(($(cpu_nanos "$pid") - before)) -v values="$values" -v peer="$peer_nanos" -v rss="$(mib "$pid" VmHWM)" -v each=$((bytes / changed)) 'BEGIN {
+        printf "collector, %d nodes: %.2f cores, peak RSS %.0f MiB; %.0f ns for each value, %.3f of Prometheus (%d ns)\n", nodes, cpu / 60e9, rss, cpu / values, cpu / values / peer, peer
+        printf "    %d bytes of frames for each changed process, before compression\n", each }'
+    relume events --json --config site/relume.toml | awk -v faulty=$((($1 + 19) / 20)) '/"finding_opened"/ { /"memory_leak","node":"leaking/ ? right++ : wrong++ }
+        END { printf "    %d of %d leaks found, and %d other findings\n", right, faulty, wrong }'
+    stop
+}
+
+collector() {
+    record
+    prometheus_cost
+    for nodes in ${NODES:-500 5000}; do collector_of "$nodes"; done
+}
+
+# Jobs that hang after each start note when their TERM comes. A finding's time is that of the sample that decided it.
+latency() {
+    new_site
+    printf '[guards]\nmax_actions_per_hour = 10000\nincident_jobs = 100\n' >> site/relume.toml
+    start collector relume collector --config site/relume.toml --state-dir site/collector
+    start agent relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket --interval 100ms
+    await reaches "$api" relume_node_up 1
+    await reaches "$api" relume_controller_term 1
+    cat > hang.sh << 'END'
+trap 'echo "$RELUME_JOB $RELUME_ATTEMPT $EPOCHREALTIME" >> told; exit 1' TERM
+echo saved > "$RELUME_JOB.$RELUME_ATTEMPT.ck"
+echo begun
+sleep 60 & wait
+END
+    for job in j{1..8}; do
+        start "$job" relume run --name "$job" --agent site/socket --checkpoint "$job.*.ck" --stall-after 1500ms -- bash hang.sh
+    done
+    await awk 'END { exit NR < 200 }' told
+    relume events --json --config site/relume.toml | sed -n 's/^{"time":"\([^"]*\)","event":"finding_opened".*"hang".*"job":"\(j.\)".*"attempt":\([0-9]*\).*/\2 \3 \1/p' |
+        while read -r job attempt time; do echo "$job $attempt $(date -d "$time" +%s.%N)"; done > decided
+    awk 'NR == FNR { at[$1, $2] = $3; next } ($1, $2) in at { print 1000 * ($3 - at[$1, $2]) }' decided told | sort -n |
+        awk '{ ms[NR] = $1 } END { printf "from the deciding sample to the signal, %d times: median %.0f ms, 99th percentile %.0f ms\n", NR, ms[int(NR / 2)], ms[int(0.99 * NR + 0.99)] }'
+    stop
+}
+
+diagnose() {
+    record
+    relume-bench write "$recordings" 500 history
+    local began=$EPOCHREALTIME
+    relume diagnose history | tail -n 1 | awk -v began="$began" '{ "date +%s.%N" | getline now
+        printf "diagnose, nodes of 128 busy processes: %.0f node-seconds a second; %d findings, for 25 leaks\n", $4 / (now - began), $2 }'
+}
+
+(($#)) || set -- agent collector latency diagnose
+for part in "$@"; do
+    case $part in
+        agent | collector | latency | diagnose) "$part" ;;
+        *) echo "there is no part $part" >&2 && exit 2 ;;
+    esac
+done

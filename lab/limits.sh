@@ -1,0 +1,152 @@
+#!/usr/bin/env bash
+# Tries each limit in docs/limits.md at its size, or at the largest that one machine holds, and past it; then a full disk
+# and a stalled one. Each trial runs under a cap on memory and time, and the script fails if one does.
+#
+#   lab/limits.sh [TRIAL...]
+set -euo pipefail
+# shellcheck source=lab/measuring.sh
+. "$(dirname "$0")/measuring.sh"
+load=(relume load --steps 300 --step-time 20ms --cpu 0.01 --checkpoint-every 20 --result result)
+relume load --steps 300 --step-time 1us --result expected > /dev/null
+
+# capped MIB SECONDS CMD...
+capped() { /usr/bin/time -q -f '    %e s, peak RSS %M KiB' timeout -k 5 "$2" prlimit --data=$(($1 << 20)) "${@:3}"; }
+
+# refused TEXT CMD...: it must fail, soon, and say so.
+refused() {
+    if capped 1024 60 "${@:2}" > said 2>&1 || ! grep -q "$1" said; then cat said && return 1; fi
+    tail -n 3 said | cut -c 1-170
+}
+
+# Of the pids there are, some are left for everyone else.
+processes() {
+    local count=$(($(cat /proc/sys/kernel/pid_max) - 5000))
+    count=$((count < 50000 ? count : 50000))
+    crowd "$count" 1000
+    new_site
+    start collector prlimit --data=$((2 << 30)) relume collector --config site/relume.toml --state-dir site/collector
+    start agent prlimit --data=$((1 << 30)) relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket
+    local agent=$! before
+    await reaches "$api" relume_node_processes "$count"
+    before=$(cpu_nanos "$agent")
+    sleep 10
+    echo "$count real processes: the agent takes $((($(cpu_nanos "$agent") - before) / 10000000)) ms a second, and $(mib "$agent" VmHWM) MiB"
+    stop
+    for size in '50000 1' '100000 1' '200000 1' '12800 128'; do
+        echo -n "a made-up node of ${size/ / ranks in } jobs: "
+        # shellcheck disable=SC2086 # Two numbers.
+        capped 2048 120 relume-bench node $size
+    done
+}
+
+forks() {
+    # shellcheck disable=SC2016 # The inner shell expands these.
+    capped 1024 60 relume run --no-agent --events forks.json -- bash -c 'for half in 1 2; do (while ((SECONDS < 10)); do (:); n=$((n + 1)); done; echo "$((n / 10)) forks a second") & done; wait' 2>&1 | grep -v '^relume: [cpa]'
+    grep -q '"succeeded"' forks.json
+}
+
+jobs() { capped 2048 300 relume-bench queue 100001; }
+
+checkpoints() {
+    mkdir -p big/ck/1 many/ck
+    (cd big/ck/1 && seq 200000 | xargs truncate -s 100000000)
+    capped 1024 120 relume run --check --checkpoint "$PWD/big/ck/*" -- true | tail -n 2
+    touch big/ck/1/one-more
+    refused 200,000 relume run --check --checkpoint "$PWD/big/ck/*" -- true
+    (cd many/ck && seq 999999 | xargs touch && echo saved > state.1)
+    capped 1024 120 relume run --check --checkpoint "$PWD/many/ck/state.*" -- true | tail -n 1
+    touch many/ck/one-more
+    refused 1,000,000 relume run --check --checkpoint "$PWD/many/ck/state.*" -- true
+}
+
+output() {
+    for job in 'yes step 1' 'cat /dev/zero'; do
+        echo "2 GB from $job:"
+        (($(capped 1024 60 relume run --no-agent --progress-pattern '^step (\d+)' -- sh -c "$job | head -c 2000000000" 2> said | wc -c) == 2000000000))
+        tail -n 1 said
+    done
+}
+
+# The broker is stopped, and a spool of 1 MiB stands for the default of 2 GiB.
+outage() {
+    crowd 1000 1000
+    new_site
+    start collector relume collector --config site/relume.toml --state-dir site/collector
+    start agent relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket --interval 100ms --spool-limit 1MiB
+    local agent=$! spooled
+    await reaches "$api" relume_node_up 1
+    kill -STOP "$RELUME_TEST_KAFKA_PID"
+    sleep 30
+    spooled=$(du -sk site/agent | cut -f1)
+    kill -CONT "$RELUME_TEST_KAFKA_PID"
+    await reaches "$api" relume_spool_dropped_total 1
+    await reaches "$api" relume_node_up 1
+    echo "30 s without Kafka: $spooled KiB on disk, $(metric "$api" relume_spool_dropped_total) messages counted as dropped, peak RSS $(mib "$agent" VmHWM) MiB"
+    stop
+    ((spooled < 1500))
+}
+
+inputs() {
+    { echo 'command = ["true"]'; head -c $((2 << 20)) /dev/zero | tr '\0' '#'; } > long.toml
+    head -c $((1 << 20)) long.toml > full.toml
+    head -c $(((1 << 20) + 1)) long.toml > over.toml
+    capped 1024 10 relume run --check full.toml > /dev/null
+    refused '1 MiB' relume run over.toml
+    start up relume up --listen 127.0.0.1:9470 --state-dir up --socket up.socket
+    await reaches 127.0.0.1:9470 relume_node_up 1
+    for over in 0 1; do
+        { echo -n '{"alerts": []}'; head -c $(((4 << 20) - 14 + over)) /dev/zero | tr '\0' ' '; } > body
+        curl -s --noproxy '*' -o /dev/null -w "a request of 4 MiB and $over: %{http_code}\n" -H "Authorization: Bearer $(cat up/operator.token)" \
+            --data-binary @body http://127.0.0.1:9470/api/v1/alerts
+    done | tee said
+    stop
+    grep -q '0: 200' said && grep -q '1: 413' said
+}
+
+# A file system in an image of this script's own.
+on_small_disk() {
+    truncate -s 32M disk.img && mkfs.ext4 -qF -m 0 disk.img && mkdir -p disk && mount -o loop disk.img disk
+    local status=0
+    "$1" || status=$?
+    fsfreeze -u disk 2> /dev/null || true
+    stop
+    umount -l disk
+    return "$status"
+}
+
+fill() {
+    start run relume run --no-agent --interval 100ms --name full --state-dir disk/state --checkpoint 'full/state.*' -- "${load[@]}" --checkpoints full
+    local run=$!
+    await test -e full/state.40
+    cat /dev/zero > disk/filler 2> /dev/null || true
+    wait "$run" && cmp result expected && grep -m 1 'cannot write' run.log
+}
+full_disk() { on_small_disk fill; }
+
+freeze() {
+    start run relume run --no-agent --interval 100ms --name stalled --events stalled.json --checkpoint 'disk/ck/state.*' --stall-after 2s \
+        --progress-pattern '^step (\d+)' -- "${load[@]}" --checkpoints disk/ck
+    local run=$!
+    await test -e disk/ck/state.40
+    fsfreeze -f disk && sleep 20 && fsfreeze -u disk
+    wait "$run" && cmp result expected && echo "the checkpoint folder stood still for 20 s: $(tail -n 1 run.log)"
+}
+stalled_disk() { on_small_disk freeze; }
+
+closed_output() {
+    rm -f result
+    { capped 1024 60 relume run --no-agent -- sh -c "${load[*]} > /dev/null" >&- 2>&-; } 2> /dev/null
+    cmp result expected
+    local status=0
+    timeout 60 relume run --no-agent -- yes 2> /dev/null | true || status=$?
+    echo "with its output closed a job ends right, and one that writes to a closed pipe ends with status $status"
+    ((status == 141))
+}
+
+trials=(processes forks jobs checkpoints output outage inputs full_disk stalled_disk closed_output)
+(($#)) || set -- "${trials[@]}"
+for trial in "$@"; do
+    [[ " ${trials[*]} " == *" $trial "* ]] || { echo "the trials are: ${trials[*]}" >&2; exit 2; }
+    echo "== $trial"
+    "$trial"
+done

@@ -1,0 +1,25 @@
+//! The load for `lab/compare.sh` and `lab/limits.sh`, which say how it is used.
+
+mod exposition;
+mod fleet;
+mod limits;
+
+use std::error::Error;
+use std::path::Path;
+
+use fleet::Fleet;
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+fn main() -> Outcome {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let fleet = |folder: &str, nodes: &str| Fleet::load(Path::new(folder), nodes.parse()?);
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config)),
+        ["write", folder, nodes, history] => fleet(folder, nodes)?.write(Path::new(history)),
+        ["expose", folder, nodes, address] => exposition::serve(&fleet(folder, nodes)?, address),
+        ["node", processes, jobs] => limits::node(processes.parse()?, jobs.parse()?),
+        ["queue", jobs] => limits::queue(jobs.parse()?),
+        _ => Err("lab/compare.sh and lab/limits.sh run this".into()),
+    }
+}

@@ -1,0 +1,99 @@
+//! What the first release stored, in `tests/formats`, opens whole; and a newer version is refused and left as it is.
+
+use polars::prelude::{Column, ParquetReader, ParquetWriter, SerReader};
+use relume_agent::runner::journal;
+use relume_agent::spool::Spool;
+use relume_analytics::features::View;
+use relume_analytics::model::Model;
+use relume_protocol::frame::{Decoder, Part};
+use relume_store::fence::Fence;
+use relume_store::{Access, Store};
+
+use crate::harness::*;
+
+const UP: &str = "up --state-dir up --socket socket --listen 127.0.0.1:0 --slots 0";
+
+fn samples() -> Scene {
+    let scene = Scene::new();
+    scene.shell(&format!("cp -r '{}'/tests/formats/* .; gunzip model-2.json.gz", env!("CARGO_MANIFEST_DIR")));
+    scene
+}
+
+fn store(scene: &Scene) -> Store {
+    Store::of_job(&Access::folder(&scene.path("up/store")), &scene.shell("ls up/store").parse().unwrap())
+        .unwrap()
+}
+
+#[test]
+fn each_sample_opens_whole() {
+    let scene = samples();
+    let records = Spool::open(&scene.path("spool"), u64::MAX).unwrap().read(1).unwrap();
+    let mut decoder = Decoder::default();
+    let frames: Vec<_> =
+        records.iter().map(|it| decoder.push(Part::parse(it).unwrap()).unwrap().unwrap()).collect();
+    assert!(frames.len() > 1 && frames.iter().all(|sample| sample.processes[0].identity.name == "bash"));
+
+    let lines = scene.read("journal.jsonl").matches("{\"entry\":").count();
+    assert!(lines > 2 && journal::inspect(&scene.path("")).unwrap().0.len() == lines);
+    assert!(scene.stdout("diagnose up/history").ends_with("Nodes: 1.\n"));
+    assert!(Model::load(&scene.path("model-1.json")).unwrap().has(View::Memory));
+    assert!(Model::load(&scene.path("model-2.json")).unwrap().has(View::JobCpu));
+
+    let store = store(&scene);
+    let set = Fence::open(store.log(), None, 1).unwrap().state().sets[0].clone();
+    store.restore(&set, &scene.path("restored"), |error| panic!("{error}")).unwrap();
+    assert_eq!(scene.read("restored/state.1"), "saved\n");
+
+    // The collector knows the job from its journal, and the agent from its record that its runner is gone.
+    let up = scene.start("up", RELUME, UP);
+    let api = up.api();
+    assert_eq!(api.event("placement_ended", 1)["reason"], "runner_lost");
+    let job = &api.json("/api/v1/status")["jobs"][0];
+    assert!(job["checkpoint"] == "/srv/state.1" && job["deadline"].is_string(), "{job}");
+}
+
+#[test]
+fn a_newer_version_of_each_is_refused_and_left_untouched() {
+    type Step = fn(&Scene, &str) -> String;
+    let in_json: Step =
+        |scene, file| scene.shell(&format!("sed -i 's/\"version\": *[0-9]/\"version\":9/' {file}"));
+    let cases: [(&str, Step, Step); 7] = [
+        (
+            "spool/0*",
+            |scene, file| scene.shell(&format!("printf 9 | dd of={file} bs=1 seek=13 conv=notrunc")),
+            |scene, _| Spool::open(&scene.path("spool"), 0).err().unwrap().to_string(),
+        ),
+        ("journal.jsonl", in_json, |scene, _| scene.complaint("run --no-agent --state-dir . -- true", 1)),
+        (
+            "up/journal.sqlite",
+            |scene, file| scene.shell(&format!("printf '\\11' | dd of={file} bs=1 seek=63 conv=notrunc")),
+            |scene, _| scene.complaint(UP, 1),
+        ),
+        ("up/jobs/*", in_json, |scene, _| scene.complaint(UP, 1)),
+        ("up/history/nodes/*/*", in_parquet, |scene, _| scene.complaint("diagnose up/history", 2)),
+        ("up/store/*/log/*", in_json, |scene, _| {
+            Fence::open(store(scene).log(), None, 1).err().unwrap().to_string()
+        }),
+        ("model-2.json", in_json, |scene, file| {
+            scene.complaint(&format!("diagnose up/history --model {file}"), 2)
+        }),
+    ];
+    for (glob, make_newer, open) in cases {
+        let scene = samples();
+        let file = scene.shell(&format!("ls {glob} | tail -n 1"));
+        make_newer(&scene, &file);
+        let before = std::fs::read(scene.path(&file)).unwrap();
+        let said = open(&scene, &file);
+        assert!(said.contains("newer") || said.contains("it has format 9"), "{file}: {said}");
+        assert!(std::fs::read(scene.path(&file)).unwrap() == before, "{file}");
+    }
+}
+
+fn in_parquet(scene: &Scene, file: &str) -> String {
+    let mut table = ParquetReader::new(std::fs::File::open(scene.path(file)).unwrap()).finish().unwrap();
+    table.with_column(Column::new("version".into(), vec![9u64; table.height()])).unwrap();
+    ParquetWriter::new(std::fs::File::create(scene.path(file)).unwrap())
+        .finish(&mut table)
+        .unwrap()
+        .to_string()
+}
