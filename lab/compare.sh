@@ -65,9 +65,8 @@ record() {
     recordings=$cache/recordings
     [ ! -d "$recordings" ] || return 0
     local load=(relume load --ranks 128 --steps 160 --step-time 500ms --cpu 0.001 --memory 1MiB)
-    relume run --observe --no-agent --state-dir recordings/healthy --progress-pattern '^step (\d+)' -- "${load[@]}" > /dev/null 2>&1 &
+    relume run --observe --no-agent --state-dir recordings/healthy --progress-pattern '^step (\d+)' -- "${load[@]}" > /dev/null 2>&1
     relume run --observe --no-agent --state-dir recordings/leaking --progress-pattern '^step (\d+)' --memory-limit 2GiB -- "${load[@]}" --leak 8MiB > /dev/null 2>&1
-    wait $!
     mv recordings "$recordings"
 }
 
@@ -100,7 +99,7 @@ collector_of() {
     awk -v nodes="$1" -v cpu=$(($(cpu_nanos "$pid") - before)) -v values="$values" -v peer="$peer_nanos" -v rss="$(mib "$pid" VmHWM)" -v each=$((bytes / changed)) 'BEGIN {
         printf "collector, %d nodes: %.2f cores, peak RSS %.0f MiB; %.0f ns for each value, %.3f of Prometheus (%d ns)\n", nodes, cpu / 60e9, rss, cpu / values, cpu / values / peer, peer
         printf "    %d bytes of frames for each changed process, before compression\n", each }'
-    relume events --json --config site/relume.toml | awk -v faulty=$((($1 + 19) / 20)) '/"finding_opened"/ { /"memory_leak","node":"leaking/ ? right++ : wrong++ }
+    relume events --json --config site/relume.toml | awk -v faulty=$((($1 + 19) / 20)) '/"finding_opened"/ { /"kind":"memory_leak"/ && /"node":"leaking/ ? right++ : wrong++ }
         END { printf "    %d of %d leaks found, and %d other findings\n", right, faulty, wrong }'
     stop
 }
@@ -129,7 +128,11 @@ END
         start "$job" relume run --name "$job" --agent site/socket --checkpoint "$job.*.ck" --stall-after 1500ms -- bash hang.sh
     done
     await awk 'END { exit NR < 200 }' told
-    relume events --json --config site/relume.toml | sed -n 's/^{"time":"\([^"]*\)","event":"finding_opened".*"hang".*"job":"\(j.\)".*"attempt":\([0-9]*\).*/\2 \3 \1/p' |
+    relume events --json --config site/relume.toml | python3 -c '
+import json, sys
+for event in map(json.loads, sys.stdin):
+    if (event["event"], event.get("kind")) == ("finding_opened", "hang"):
+        print(event["job"], event["attempt"], event["time"])' |
         while read -r job attempt time; do echo "$job $attempt $(date -d "$time" +%s.%N)"; done > decided
     awk 'NR == FNR { at[$1, $2] = $3; next } ($1, $2) in at { print 1000 * ($3 - at[$1, $2]) }' decided told | sort -n |
         awk '{ ms[NR] = $1 } END { printf "from the deciding sample to the signal, %d times: median %.0f ms, 99th percentile %.0f ms\n", NR, ms[int(NR / 2)], ms[int(0.99 * NR + 0.99)] }'

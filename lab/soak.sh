@@ -63,7 +63,7 @@ done
 has_ended() { (($(metric "$api" 'relume_jobs{') == 0)); }
 await has_ended
 right=$(for job in jobs/*; do ! cmp -s expected "$job/result" || echo; done | wc -l)
-succeeded=$(relume events --json "${config[@]}" | grep -c '"job_finished","outcome":"succeeded"')
+succeeded=$(relume events --json "${config[@]}" | grep '"job_finished"' | grep -c '"outcome":"succeeded"' || true)
 echo "$jobs jobs, $kills kills: $succeeded succeeded, $right with the right result; the journal has $(du -ck c1/journal.sqlite* | tail -n 1 | cut -f1) KiB"
 # The peak in the last third, against that in the second: the first is for caches to fill.
 awk -v third=$((seconds / 3)) '$2 >= third { part = $2 >= 2 * third; for (i = 3; i <= 5; i++) if ($i > peak[$1, part, i]) peak[$1, part, i] = $i; daemons[$1] }

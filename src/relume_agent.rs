@@ -20,6 +20,7 @@ fn main() -> ExitCode {
     if let Some(status) = witness::run_if_runner() {
         return status;
     }
+    relume_agent::share_one_heap();
     let Cli { args } = Cli::parse();
     daemon::start_logs();
     node_agent::run(args).map_or_else(|error| daemon::fail(&error, false), |()| ExitCode::SUCCESS)

@@ -26,6 +26,15 @@ pub fn host_name() -> NodeName {
     name.parse().or_else(|_| "localhost".parse()).expect("the fallback is a valid name")
 }
 
+/// glibc would give each of an agent's mostly idle threads a heap of its own.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it sets a parameter of the allocator, and may be called at any time.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Starts a named thread.
 fn spawn<T: Send + 'static>(
     name: &str,

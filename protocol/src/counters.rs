@@ -228,7 +228,8 @@ impl<C: Copy + Into<usize>, const N: usize> FromIterator<(C, u64)> for Counters<
     fn from_iter<I: IntoIterator<Item = (C, u64)>>(values: I) -> Self {
         let mut counters = Self::default();
         for (counter, value) in values {
-            counters.set(counter, Some(value));
+            counters.values[counter.into()] = value;
+            counters.known |= 1 << counter.into();
         }
         counters
     }

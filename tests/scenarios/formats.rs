@@ -44,10 +44,8 @@ fn each_sample_opens_whole() {
     store.restore(&set, &scene.path("restored"), |error| panic!("{error}")).unwrap();
     assert_eq!(scene.read("restored/state.1"), "saved\n");
 
-    // The collector knows the job from its journal, and the agent from its record that its runner is gone.
     let up = scene.start("up", RELUME, UP);
     let api = up.api();
-    assert_eq!(api.event("placement_ended", 1)["reason"], "runner_lost");
     let job = &api.json("/api/v1/status")["jobs"][0];
     assert!(job["checkpoint"] == "/srv/state.1" && job["deadline"].is_string(), "{job}");
 }

@@ -307,3 +307,17 @@ fn await_adopted(record: &Record) -> Option<(Departure, String)> {
     end_orphans(record.uid, &record.about.job_id, record.placement);
     Some((Departure::RunnerLost, "its runner has ended".into()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_record_of_the_first_format_is_read() {
+        let mut samples =
+            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/formats/up/jobs")).unwrap();
+        let record: Record =
+            serde_json::from_slice(&fs::read(samples.next().unwrap().unwrap().path()).unwrap()).unwrap();
+        assert_eq!((record.version, record.about.job.as_str(), record.placement), (1, "job", 1));
+    }
+}

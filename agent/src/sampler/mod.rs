@@ -24,12 +24,13 @@ mod sockets;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod tracked;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_protocol::counters::NodeCounter;
+use relume_protocol::counters::{NodeCounter, NodeCounters};
 use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::sample::{JobSample, ProcessKey, Sample};
 
@@ -47,6 +48,7 @@ pub struct Sampler {
     processes: Processes,
     /// The next sample's header.
     next: Sample,
+    last_counters: NodeCounters,
 }
 
 impl Sampler {
@@ -54,6 +56,7 @@ impl Sampler {
         Self {
             processes: Processes::new(&mut proc, scope),
             proc,
+            last_counters: NodeCounters::default(),
             next: Sample::empty(node, agent_run, interval),
         }
     }
@@ -70,7 +73,13 @@ impl Sampler {
         mut jobs: Vec<JobSample>,
     ) -> Sample {
         let mut counters = node::read(&mut self.proc);
-        let processes = self.processes.read(&mut self.proc, runners, self.next.interval, self.next.sequence);
+        let rise = |counter| counters.rise(&self.last_counters, counter);
+        let busy = rise(NodeCounter::CpuUserMicros)
+            .zip(rise(NodeCounter::CpuSystemMicros))
+            .map(|(user, system)| Duration::from_micros(user.saturating_add(system)));
+        self.last_counters = counters;
+        let processes =
+            self.processes.read(&mut self.proc, runners, self.next.interval, self.next.sequence, busy);
         counters.set(
             NodeCounter::Processes,
             (self.processes.scope == Scope::Node).then_some(processes.len() as u64),

@@ -8,18 +8,16 @@ use std::time::Duration;
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 use relume_protocol::frame::FULL_EVERY;
 use relume_protocol::id::JobId;
-use relume_protocol::sample::{Identity, Labels, Process};
+use relume_protocol::sample::{Identity, Process};
 
-use super::cgroup::{self, Cgroups, Limits};
+use super::cgroup::{self, Cgroups};
 use super::discovery::{Discovery, Pids};
 use super::environ::Environs;
-use super::home::Home;
 use super::procfs::{Proc, Stat, numbers};
 use super::profile::{BURST_EVERY, OFF_VARIABLE};
-use super::rank::Rank;
-use super::slurm_jobs::{Above, Membership, STEP_DAEMON, SlurmJobs, Title};
-use super::sockets::{Namespace, Traffic, namespace_of};
-use super::threads::Threads;
+use super::slurm_jobs::{Above, Membership, STEP_DAEMON, SlurmJobs};
+use super::sockets::{Namespace, namespace_of};
+use super::tracked::{DOZING_SAMPLES, Memory, SLEEPING_SAMPLES, STIRRINGS, Tracked};
 use super::{Runners, Tasks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,35 +39,6 @@ const NOTABLE_CPU: f64 = 0.05;
 const NOTABLE_BYTES: u64 = 16 << 20;
 /// A rank that runs for less than this share of the time is plainly waiting, and needs no profile.
 const SPINNING: f64 = 0.2;
-/// A bystander that did no I/O and did not grow dozes: while it has used less than this share of one interval since it
-/// was last read, only its CPU time is followed, for up to this many samples. It can do little unseen in so little time.
-const DOZING_SHARE: f64 = 0.002;
-const DOZING_SAMPLES: u64 = 10;
-/// One that does not run can be swapped out or get a new parent, so it is read again after this many.
-const IDLE_SAMPLES: u64 = 300;
-const STIRRINGS: [C; 6] =
-    [C::AnonBytes, C::ReadBytes, C::WriteBytes, C::ChildCpuMicros, C::MajorFaults, C::Threads];
-
-#[derive(Default)]
-struct Memory {
-    threads: Threads,
-    rank: Rank,
-    limits: Option<Arc<Limits>>,
-    network: Option<PathBuf>,
-    sockets: ProcessCounters,
-    home: Option<Arc<Home>>,
-    slurm: Membership,
-    title: Title,
-}
-
-struct Tracked {
-    process: Process,
-    /// These two are as of the last full read.
-    cpu_clock: Option<u64>,
-    read_in: u64,
-    may_doze: bool,
-    memory: Memory,
-}
 
 pub struct Processes {
     pub scope: Scope,
@@ -118,13 +87,14 @@ impl Processes {
         self.tasks = tasks;
     }
 
-    /// The sweep for a full frame lists /proc.
+    /// The sweep for a full frame lists /proc. `busy` is the node's CPU time since the last sweep.
     pub fn read(
         &mut self,
         proc: &mut Proc,
         runners: &Runners,
         interval: Duration,
         sequence: u64,
+        busy: Option<Duration>,
     ) -> Vec<Process> {
         (self.interval, self.sequence) = (interval, sequence);
         self.cgroups.begin_sweep();
@@ -147,18 +117,24 @@ impl Processes {
         pids.sort_unstable();
         pids.dedup();
 
-        let mut due = Vec::new();
+        let (mut due, mut deferred, mut explained_nanos) = (Vec::new(), Vec::new(), 0);
         for pid in pids {
-            let clock = proc.cpu_clock(pid);
-            if !runners_changed
-                && self.tracked.get_mut(&pid).is_some_and(|it| it.can_wait(clock, sequence, interval))
-            {
-                continue;
+            let is_asleep = |it: &Tracked| {
+                it.is_bystander()
+                    && sequence - it.ran_in >= DOZING_SAMPLES
+                    && !it.has_turn(sequence, SLEEPING_SAMPLES)
+            };
+            match self.tracked.get(&pid) {
+                Some(it) if self.scope == Scope::Node && !runners_changed && is_asleep(it) => {
+                    deferred.push(pid)
+                }
+                _ => explained_nanos += self.visit(proc, pid, runners_changed, &mut due),
             }
-            match proc.stat(pid) {
-                Some(stat) => due.push((pid, stat, clock)),
-                None => drop(self.tracked.remove(&pid)),
-            }
+        }
+        // One of those that slept has woken if the node has done more than the others account for.
+        let unexplained = busy.map(|busy| busy.saturating_sub(Duration::from_nanos(explained_nanos)));
+        if unexplained.is_none_or(|time| time > interval.mul_f64(NOTABLE_CPU)) {
+            deferred.into_iter().for_each(|pid| _ = self.visit(proc, pid, false, &mut due));
         }
 
         // Parents first: a child that is reaped between the two reads is then missed once, and never counted twice.
@@ -183,6 +159,32 @@ impl Processes {
             .filter(|tracked| is_wanted(tracked))
             .map(|tracked| tracked.process.clone())
             .collect()
+    }
+
+    /// Reads a process's clock, and adds it to `due` if more must be read. Returns how many nanoseconds it has run since
+    /// its last visit.
+    fn visit(
+        &mut self,
+        proc: &mut Proc,
+        pid: u32,
+        must_read: bool,
+        due: &mut Vec<(u32, Stat, Option<u64>)>,
+    ) -> u64 {
+        let (clock, mut ran_nanos) = (proc.cpu_clock(pid), 0);
+        if let Some(tracked) = self.tracked.get_mut(&pid) {
+            let before = tracked.process.counters.get(C::CpuMicros);
+            ran_nanos =
+                clock.zip(before).map_or(0, |(nanos, micros)| (nanos / 1000).saturating_sub(micros) * 1000);
+            tracked.ran_in = if ran_nanos > 0 || clock.is_none() { self.sequence } else { tracked.ran_in };
+            if !must_read && tracked.can_wait(clock, self.sequence, self.interval) {
+                return ran_nanos;
+            }
+        }
+        match proc.stat(pid) {
+            Some(stat) => due.push((pid, stat, clock)),
+            None => drop(self.tracked.remove(&pid)),
+        }
+        ran_nanos
     }
 
     /// The job of the children of `parent`. A process that was not read in this sweep is a bystander.
@@ -229,6 +231,7 @@ impl Processes {
     ) -> u64 {
         let old =
             self.tracked.remove(&pid).filter(|old| old.process.identity.start_ticks == stat.start_ticks);
+        let ran_in = old.as_ref().map_or(self.sequence, |old| old.ran_in);
         let (old, mut memory) = old.map_or_else(Default::default, |old| (Some(old.process), old.memory));
         // A new name means an exec.
         if old.as_ref().is_some_and(|old| old.identity.name != stat.name) {
@@ -236,9 +239,16 @@ impl Processes {
         }
 
         let mut counters = stat_counters(proc, &stat, cpu_clock);
-        memory.threads.read(proc, pid, stat.threads > 1, &mut counters);
+        // No diagnosis rests on a bystander's wait.
+        let is_watched = job.is_some() || memory.rank.number.is_some() || memory.slurm != Membership::Outside;
+        let wants_threads = is_watched
+            || old.is_none()
+            || stat.leaderless
+            || self.sequence - memory.threads_read_in >= DOZING_SAMPLES;
+        memory.threads_read_in = if wants_threads { self.sequence } else { memory.threads_read_in };
+        memory.threads.read(proc, pid, stat.threads > 1, wants_threads, &mut counters);
         read_io(proc, pid, &mut counters);
-        counters.merge(&memory.sockets);
+        memory.sockets.iter().for_each(|sums| counters.merge(sums));
         let rise = |counter| old.as_ref().and_then(|old| counters.rise(&old.counters, counter)).unwrap_or(0);
         let interval_micros = self.interval.as_micros() as u64;
         // Children that end unseen may have waited too.
@@ -296,8 +306,10 @@ impl Processes {
         let state =
             if stat.leaderless { live_thread_state(proc, pid).unwrap_or(stat.state) } else { stat.state };
         let process = Process { identity, state, counters };
-        self.tracked
-            .insert(pid, Box::new(Tracked { process, cpu_clock, read_in: self.sequence, may_doze, memory }));
+        self.tracked.insert(
+            pid,
+            Box::new(Tracked { process, cpu_clock, read_in: self.sequence, ran_in, may_doze, memory }),
+        );
         if is_member { waited } else { 0 }
     }
 
@@ -326,54 +338,6 @@ impl Processes {
                 self.tracked.entry(pid).and_modify(|tracked| tracked.add(traffic));
             }
         }
-    }
-}
-
-impl Memory {
-    fn labels(&self) -> Labels {
-        Labels {
-            slurm_job: if let Membership::Job { number, .. } = self.slurm { Some(number) } else { None },
-            container: self.home.as_ref().and_then(|home| home.container.clone()),
-            pod: self.home.as_ref().and_then(|home| home.pod.clone()),
-        }
-    }
-}
-
-impl Tracked {
-    /// Whether its CPU clock is all that need be read of it now.
-    fn can_wait(&mut self, clock: Option<u64>, sequence: u64, interval: Duration) -> bool {
-        // A starved process uses no CPU time, so a job's own are read whatever their clock says.
-        let is_bystander = self.process.identity.job.is_none() && self.memory.slurm != Membership::Pending;
-        let Some((clock, before)) =
-            clock.zip(self.cpu_clock).filter(|(clock, before)| is_bystander && clock >= before)
-        else {
-            return false;
-        };
-        // Each has its turn in another sample.
-        let is_turn = |samples: u64| {
-            (sequence + u64::from(self.process.identity.pid)).is_multiple_of(samples)
-                || sequence - self.read_in >= samples
-        };
-        let dozes = self.may_doze && ((clock - before) as f64) < DOZING_SHARE * interval.as_nanos() as f64;
-        let can_wait =
-            if clock == before { !is_turn(IDLE_SAMPLES) } else { dozes && !is_turn(DOZING_SAMPLES) };
-        if can_wait {
-            self.process.counters.set(C::CpuMicros, Some(clock / 1000));
-        }
-        can_wait
-    }
-
-    /// The sums are kept, and the levels last for this sample.
-    fn add(&mut self, traffic: Traffic) {
-        let (sums, counters) = (&mut self.memory.sockets, &mut self.process.counters);
-        for (counter, bytes) in
-            [(C::SocketSentBytes, traffic.sent_bytes), (C::SocketReceivedBytes, traffic.received_bytes)]
-        {
-            sums.set(counter, Some(sums.get(counter).unwrap_or(0) + bytes));
-        }
-        counters.merge(sums);
-        counters.set(C::SocketQueuedBytes, Some(traffic.queued_bytes));
-        counters.set(C::RoundTripMicros, traffic.busiest.1);
     }
 }
 

@@ -1,8 +1,6 @@
 //! Run-queue wait and context switches of a whole process. The kernel gives both for one thread at a time, and
 //! forgets a thread's when it ends, so the sums are kept here.
 
-use std::collections::HashMap;
-
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 
 use super::procfs::{Proc, fields, kib_to_bytes, number, numbers, words};
@@ -18,19 +16,32 @@ struct Thread {
 
 #[derive(Default)]
 pub struct Threads {
-    seen: HashMap<u32, Thread>,
+    /// By rising id.
+    seen: Vec<(u32, Thread)>,
     totals: [Option<u64>; 3],
 }
 
 impl Threads {
     /// Sets the wait, the switches, the threads' states and CPUs, and the memory, which every live thread's `status` gives for the process.
-    pub fn read(&mut self, proc: &mut Proc, pid: u32, has_several: bool, counters: &mut ProcessCounters) {
-        let tids = if has_several { proc.numbered(&format!("{pid}/task")) } else { vec![pid] };
+    /// Unless `each` thread is wanted, those but the first stay as they were last read.
+    pub fn read(
+        &mut self,
+        proc: &mut Proc,
+        pid: u32,
+        has_several: bool,
+        each: bool,
+        counters: &mut ProcessCounters,
+    ) {
+        let tids = if has_several && each { proc.numbered(&format!("{pid}/task")) } else { vec![pid] };
         let mut memory = None;
-        let mut seen = HashMap::with_capacity(tids.len());
+        if each || !has_several {
+            self.seen.retain(|(tid, _)| tids.binary_search(tid).is_ok());
+        }
+        self.seen.reserve_exact(tids.len().saturating_sub(self.seen.len()));
         for tid in tids {
             let folder = if has_several { format!("{pid}/task/{tid}") } else { pid.to_string() };
-            let before = self.seen.get(&tid).copied().unwrap_or_default();
+            let place = self.seen.binary_search_by_key(&tid, |it| it.0);
+            let before = place.map_or_else(|_| Thread::default(), |place| self.seen[place].1);
             let mut thread = before;
             if let Some((run, wait)) = proc.read(&format!("{folder}/schedstat")).and_then(schedstat) {
                 (thread.run_nanos, thread.counts[0]) = (Some(run), Some(wait));
@@ -48,13 +59,15 @@ impl Threads {
                 memory = memory.or(kib[0].map(|_| kib));
             }
             self.add(&before, &thread);
-            seen.insert(tid, thread);
+            match place {
+                Ok(place) => self.seen[place].1 = thread,
+                Err(place) => self.seen.insert(place, (tid, thread)),
+            }
         }
-        let blocked = seen.values().filter_map(|thread| thread.is_blocked.map(u64::from));
+        let seen = || self.seen.iter().map(|it| &it.1);
+        let blocked = seen().filter_map(|thread| thread.is_blocked.map(u64::from));
         counters.set(C::BlockedThreads, blocked.reduce(|a, b| a + b));
-        counters
-            .set(C::AllowedCpus, seen.values().filter_map(|thread| thread.allowed_cpus).reduce(|a, b| a | b));
-        self.seen = seen;
+        counters.set(C::AllowedCpus, seen().filter_map(|thread| thread.allowed_cpus).reduce(|a, b| a | b));
 
         let [wait_nanos, voluntary, involuntary] = self.totals;
         counters.set(C::WaitMicros, wait_nanos.map(|nanos| nanos / 1000));

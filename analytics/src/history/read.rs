@@ -1,11 +1,11 @@
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use polars::prelude::{Column, DataFrame, ParquetReader, PolarsResult, SerReader};
+use polars::prelude::{Column, DataFrame, ParquetReader, PolarsResult, SerReader, StaticArray};
 use relume_protocol::counters::{GpuCounter, NodeCounter, ProcessCounter};
 use relume_protocol::frame::Seen;
 use relume_protocol::id::NodeName;
@@ -27,31 +27,26 @@ pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), Hi
         if !wants_late && late.contains(&Some(true)) {
             pending.push_back((segment.clone(), true));
         }
-        let mut processes = table(PROCESSES)?.processes()?.into_iter().peekable();
+        let processes = table(PROCESSES)?;
+        let mut processes = processes.processes()?;
         let mut jobs = table(JOBS)?.jobs()?.into_iter().peekable();
         let has_gpus = folder.join(GPUS).join(&segment).exists();
         let mut gpus = if has_gpus { table(GPUS)?.gpus()? } else { Vec::new() }.into_iter().peekable();
-        let mut running: HashMap<NodeName, BTreeMap<u32, Process>> = HashMap::new();
+        let mut latest: HashMap<NodeName, Arc<Sample>> = HashMap::new();
         for (index, mut sample) in (0..).zip(samples) {
-            let running = running.entry(sample.node.clone()).or_default();
-            while let Some((_, process, ended)) = processes.next_if(|row| row.0 == index) {
-                let pid = process.identity.pid;
-                if ended {
-                    running.remove(&pid)
-                } else {
-                    running.insert(pid, process)
-                };
-            }
-            sample.processes = running.values().cloned().collect();
+            sample.processes =
+                processes(index, latest.get(&sample.node).map_or(&[], |before| &before.processes))?;
             sample.jobs =
                 std::iter::from_fn(|| jobs.next_if(|row| row.0 == index)).map(|row| row.1).collect();
             sample.gpus =
                 std::iter::from_fn(|| gpus.next_if(|row| row.0 == index)).map(|row| row.1).collect();
+            let sample = Arc::new(sample);
+            latest.insert(sample.node.clone(), sample.clone());
             let is_wanted = late[index as usize].unwrap_or(false) == wants_late;
             if is_wanted
                 && seen.entry(sample.node.clone()).or_default().insert(sample.agent_run, sample.sequence)
             {
-                each(Arc::new(sample));
+                each(sample);
             }
         }
     }
@@ -63,7 +58,8 @@ struct Table {
     frame: DataFrame,
 }
 
-type Cells<T> = Result<Vec<Option<T>>, HistoryError>;
+type Read<T> = Result<T, HistoryError>;
+type Cells<T> = Read<Vec<Option<T>>>;
 
 impl Table {
     fn read(path: PathBuf) -> Result<Self, HistoryError> {
@@ -109,17 +105,29 @@ impl Table {
         &self,
         all: &'static [C],
     ) -> Result<impl Fn(usize) -> Set, HistoryError> {
-        let columns =
-            all.iter().map(|&counter| self.numbers(counter.into())).collect::<Result<Vec<_>, _>>()?;
+        let mut columns = Vec::new();
+        for &counter in all {
+            let Some(column) =
+                self.frame.column(counter.into()).ok().filter(|column| column.null_count() < column.len())
+            else {
+                continue;
+            };
+            columns.push((
+                counter,
+                column.u64().map_err(HistoryError::at(&self.path))?.rechunk().downcast_as_array().clone(),
+            ));
+        }
         Ok(move |row: usize| {
-            all.iter().zip(&columns).filter_map(|(&c, column)| Some((c, column[row]?))).collect()
+            columns.iter().filter_map(|(counter, column)| Some((*counter, column.get(row)?))).collect()
         })
     }
 
+    fn damaged(&self, row: usize) -> HistoryError {
+        HistoryError::at(&self.path)(format!("row {row} is not one that relume wrote"))
+    }
+
     fn rows<T>(&self, row: impl Fn(usize) -> Option<T>) -> Result<Vec<T>, HistoryError> {
-        let damaged =
-            |index| HistoryError::at(&self.path)(format!("row {index} is not one that relume wrote"));
-        (0..self.frame.height()).map(|index| row(index).ok_or_else(|| damaged(index))).collect()
+        (0..self.frame.height()).map(|index| row(index).ok_or_else(|| self.damaged(index))).collect()
     }
 
     fn samples(&self) -> Result<Vec<Sample>, HistoryError> {
@@ -141,32 +149,77 @@ impl Table {
         })
     }
 
-    fn processes(&self) -> Result<Vec<(u64, Process, bool)>, HistoryError> {
+    /// Returns a function that gives a sample's processes from those of its node's sample before. It is for each sample
+    /// in turn.
+    fn processes(&self) -> Read<impl FnMut(u64, &[Process]) -> Read<Vec<Process>>> {
         let [sample, pid, start, parent, rank, slurm_job] =
             self.several(["sample", "pid", "start_ticks", "parent", "rank", "slurm_job"])?;
-        let (container, pod) = (self.texts("container")?, self.texts("pod")?);
         let (name, job, state) = (self.texts("name")?, self.texts("job_id")?, self.texts("state")?);
+        let (container, pod) = (self.texts("container")?, self.texts("pod")?);
         let (ended, counters) = (self.flags("ended")?, self.counters(ProcessCounter::ALL)?);
-        self.rows(|row| {
-            let identity = Identity {
-                pid: pid[row]?.try_into().ok()?,
-                start_ticks: start[row]?,
-                parent: parent[row]?.try_into().ok()?,
-                name: name[row]?.to_owned(),
-                job: job[row].map(str::parse).transpose().ok()?,
-                rank: rank[row].map(u32::try_from).transpose().ok()?,
-                labels: Labels {
-                    slurm_job: slurm_job[row].map(u32::try_from).transpose().ok()?,
+        let pids = pid.clone();
+        let process = move |row: usize, old: Option<&Process>| {
+            let small = |column: &[Option<u64>]| column[row].map(u32::try_from).transpose().ok();
+            let (pid, start_ticks, parent, rank, slurm_job) =
+                (small(&pid)??, start[row]?, small(&parent)??, small(&rank)?, small(&slurm_job)?);
+            let is_same = |old: &&Arc<Identity>| {
+                let Labels { container: its_container, pod: its_pod, .. } = &old.labels;
+                (old.start_ticks, old.parent, old.rank, old.labels.slurm_job)
+                    == (start_ticks, parent, rank, slurm_job)
+                    && [
+                        Some(old.name.as_str()),
+                        old.job.as_ref().map(|id| id.as_str()),
+                        its_container.as_deref(),
+                        its_pod.as_deref(),
+                    ] == [name[row], job[row], container[row], pod[row]]
+            };
+            let identity = old.map(|old| &old.identity).filter(is_same).cloned().or_else(|| {
+                let labels = Labels {
+                    slurm_job,
                     container: container[row].map(String::from),
                     pod: pod[row].map(String::from),
-                },
+                };
+                let job = job[row].map(str::parse).transpose().ok()?;
+                Some(Arc::new(Identity {
+                    pid,
+                    start_ticks,
+                    parent,
+                    name: name[row]?.to_owned(),
+                    job,
+                    rank,
+                    labels,
+                }))
+            })?;
+            Some(Process {
+                identity,
+                state: state[row].and_then(|state| state.bytes().next()).unwrap_or(b'?'),
+                counters: counters(row),
+            })
+        };
+        let mut next = 0;
+        Ok(move |index, before: &[Process]| {
+            let rows = next..next + sample[next..].iter().take_while(|&&it| it == Some(index)).count();
+            next = rows.end;
+            let (mut gone, changed): (Vec<_>, Vec<_>) = rows.partition(|&row| ended[row] == Some(true));
+            gone.sort_by_key(|&row| pids[row]);
+            let is_left = |old: &&Process| {
+                gone.binary_search_by_key(&Some(old.identity.pid.into()), |&row| pids[row]).is_err()
             };
-            let state = state[row].and_then(|state| state.bytes().next()).unwrap_or(b'?');
-            Some((
-                sample[row]?,
-                Process { identity: Arc::new(identity), state, counters: counters(row) },
-                ended[row]?,
-            ))
+            let (mut earlier, mut now) = (
+                before.iter().filter(is_left).peekable(),
+                Vec::<Process>::with_capacity(before.len().max(changed.len())),
+            );
+            for row in changed {
+                let pid = |process: &Process| Some(u64::from(process.identity.pid));
+                now.extend(std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row])).cloned());
+                let new = process(row, earlier.next_if(|old| pid(old) == pids[row]));
+                now.push(
+                    new.filter(|_| now.last().is_none_or(|last| pid(last) < pids[row]))
+                        .ok_or_else(|| self.damaged(row))?,
+                );
+            }
+            now.extend(earlier.cloned());
+            Ok(now)
         })
     }
 

@@ -4,12 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use polars::prelude::{Column, DataFrame, Int64Chunked, IntoColumn, ParquetWriter, TimeUnit};
-use relume_protocol::counters::{GpuCounter, NodeCounter, ProcessCounter};
+use polars::prelude::{
+    Column, DataFrame, DataType, Int64Chunked, IntoColumn, NewChunkedArray, ParquetWriter, StringChunked,
+    TimeUnit, UInt64Chunked,
+};
+use relume_protocol::counters::{GpuCounter, NodeCounter};
 use relume_protocol::id::NodeName;
-use relume_protocol::sample::{self, JobSample, Process, Sample};
+use relume_protocol::sample::{self, JobSample, Sample};
 use relume_protocol::units::micros;
 
+use super::process_rows::ProcessRows;
 use super::retention::Retention;
 use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
 
@@ -27,7 +31,7 @@ struct Segment {
     samples: Vec<Sample>,
     /// Those that came from a spool, after samples that were made later.
     late: HashSet<usize>,
-    processes: Vec<(usize, Process, bool)>,
+    processes: ProcessRows,
     jobs: Vec<(usize, JobSample)>,
     latest: HashMap<NodeName, Arc<Sample>>,
 }
@@ -60,8 +64,8 @@ impl Writer {
         let index = samples.len();
         let before = latest.insert(sample.node.clone(), sample.clone());
         let (before, now) = (before.as_ref().map_or(&[][..], |before| &before.processes), &sample.processes);
-        processes.extend(sample::gone(before, now).map(|process| (index, process.clone(), true)));
-        processes.extend(sample::changed(before, now).map(|(_, process)| (index, process.clone(), false)));
+        sample::gone(before, now).for_each(|process| processes.push(index, process, true));
+        sample::changed(before, now).for_each(|(_, process)| processes.push(index, process, false));
         jobs.extend(sample.jobs.iter().map(|job| (index, job.clone())));
         samples.push(Sample {
             node: sample.node.clone(),
@@ -83,7 +87,7 @@ impl Writer {
         let kept = samples.iter().enumerate().filter(|(_, sample)| !nodes.contains(&sample.node));
         let rows: HashMap<usize, usize> = kept.map(|(old, _)| old).zip(0..).collect();
         let renumber = |row: &mut usize| rows.get(row).map(|&new| *row = new).is_some();
-        processes.retain_mut(|(row, ..)| renumber(row));
+        processes.renumber(|row| rows.get(&row).copied());
         jobs.retain_mut(|(row, _)| renumber(row));
         *late = late.iter().filter_map(|row| rows.get(row).copied()).collect();
         samples.retain(|sample| !nodes.contains(&sample.node));
@@ -92,12 +96,12 @@ impl Writer {
 
     /// Rows that are held in memory.
     pub fn rows(&self) -> usize {
-        self.open.samples.len() + self.open.processes.len() + self.open.jobs.len()
+        self.open.samples.len() + self.open.processes.rows.len() + self.open.jobs.len()
     }
 
     /// Writes what was pushed, under the day of `now`. It is dropped from memory even if that fails.
     pub fn flush(&mut self, now: Timestamp) -> Result<(), HistoryError> {
-        let segment = std::mem::take(&mut self.open);
+        let mut segment = std::mem::take(&mut self.open);
         if segment.samples.is_empty() {
             return Ok(());
         }
@@ -125,11 +129,14 @@ fn write_table(path: &Path, columns: Vec<Column>) -> Result<(), Box<dyn std::err
 }
 
 fn numbers<R, N: Into<Option<u64>>>(name: &str, rows: &[R], value: impl Fn(&R) -> N) -> Column {
-    Column::new(name.into(), rows.iter().map(|row| value(row).into()).collect::<Vec<_>>())
+    UInt64Chunked::from_iter_options(name.into(), rows.iter().map(|row| value(row).into())).into_column()
 }
 
 fn texts<'a, R, T: Into<Option<&'a str>>>(name: &str, rows: &'a [R], value: impl Fn(&'a R) -> T) -> Column {
-    Column::new(name.into(), rows.iter().map(|row| value(row).into()).collect::<Vec<_>>())
+    if rows.iter().all(|row| value(row).into().is_none()) {
+        return Column::full_null(name.into(), rows.len(), &DataType::String);
+    }
+    StringChunked::from_iter_options(name.into(), rows.iter().map(|row| value(row).into())).into_column()
 }
 
 fn flags<R>(name: &str, rows: &[R], value: impl Fn(&R) -> bool) -> Column {
@@ -166,25 +173,23 @@ impl Segment {
         columns
     }
 
-    fn processes(&self) -> Vec<Column> {
-        let mut columns = self.heads(self.processes.iter().map(|row| row.0).collect());
-        let rows: Vec<&Process> = self.processes.iter().map(|row| &row.1).collect();
+    fn processes(&mut self) -> Vec<Column> {
+        let rows = &self.processes.rows;
+        let mut columns = self.heads(rows.iter().map(|row| row.sample).collect());
         columns.extend([
-            numbers("pid", &rows, |process| u64::from(process.identity.pid)),
-            numbers("start_ticks", &rows, |process| process.identity.start_ticks),
-            numbers("parent", &rows, |process| u64::from(process.identity.parent)),
-            texts("name", &rows, |process| process.identity.name.as_str()),
-            texts("job_id", &rows, |process| process.identity.job.as_ref().map(|job| job.as_str())),
-            numbers("rank", &rows, |process| process.identity.rank.map(u64::from)),
-            numbers("slurm_job", &rows, |process| process.identity.labels.slurm_job.map(u64::from)),
-            texts("container", &rows, |process| process.identity.labels.container.as_deref()),
-            texts("pod", &rows, |process| process.identity.labels.pod.as_deref()),
-            texts("state", &rows, |process| str::from_utf8(std::slice::from_ref(&process.state)).ok()),
-            flags("ended", &self.processes, |row| row.2),
+            numbers("pid", rows, |process| u64::from(process.identity.pid)),
+            numbers("start_ticks", rows, |process| process.identity.start_ticks),
+            numbers("parent", rows, |process| u64::from(process.identity.parent)),
+            texts("name", rows, |process| process.identity.name.as_str()),
+            texts("job_id", rows, |process| process.identity.job.as_ref().map(|job| job.as_str())),
+            numbers("rank", rows, |process| process.identity.rank.map(u64::from)),
+            numbers("slurm_job", rows, |process| process.identity.labels.slurm_job.map(u64::from)),
+            texts("container", rows, |process| process.identity.labels.container.as_deref()),
+            texts("pod", rows, |process| process.identity.labels.pod.as_deref()),
+            texts("state", rows, |process| str::from_utf8(std::slice::from_ref(&process.state)).ok()),
+            flags("ended", rows, |row| row.has_ended),
         ]);
-        columns.extend(
-            ProcessCounter::ALL.iter().map(|&c| numbers(c.as_str(), &rows, |row| row.counters.get(c))),
-        );
+        columns.extend(self.processes.take_counters());
         columns
     }
 

@@ -4,13 +4,14 @@ mod complaints;
 mod reader;
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
 use relume_protocol::config;
 
 use crate::{BusError, Fate, Start, Topic};
@@ -19,6 +20,7 @@ pub use reader::Reader;
 
 /// How long a caller waits for an answer from the brokers.
 const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_POLL: Duration = Duration::from_secs(2);
 /// Bounds how many collectors can share the nodes.
 const TELEMETRY_PARTITIONS: i32 = 12;
 
@@ -144,7 +146,7 @@ fn fate_after(error: &KafkaError) -> Fate {
 
 pub struct Kafka {
     settings: config::Kafka,
-    producer: ThreadedProducer<Complaints>,
+    producer: Arc<BaseProducer<Complaints>>,
 }
 
 impl Kafka {
@@ -157,6 +159,15 @@ impl Kafka {
             .set("partitioner", "murmur2_random")
             .create_with_context(Complaints::aloud())
             .map_err(refusal)?;
+        // The library's own thread would wake ten times a second, on every node. A poll hands out receipts as they come.
+        let producer: Arc<BaseProducer<_>> = Arc::new(producer);
+        let polled = Arc::downgrade(&producer);
+        let poll =
+            move || std::iter::from_fn(|| polled.upgrade()).for_each(|producer| producer.poll(LONGEST_POLL));
+        std::thread::Builder::new()
+            .name("receipts".into())
+            .spawn(poll)
+            .map_err(|error| fault(settings, error))?;
         Ok(Self { settings: settings.clone(), producer })
     }
 

@@ -361,3 +361,23 @@ fn the_facts_of_a_node_leave_out_what_it_lacks() {
     let facts: Vec<_> = facts.iter().map(|(fact, value)| format!("{fact}={value}")).collect();
     assert_eq!(facts, ["kernel=6.1.0-18", "huge_pages=madvise", "memory=2048"]);
 }
+
+#[test]
+fn a_bystander_that_has_slept_for_long_is_seen_to_wake_and_to_grow() {
+    let script = "read _; x=$(head -c 30000000 /dev/zero | tr '\\0' x); while :; do :; done";
+    let mut child = Reaped(Command::new("sh").args(["-c", script]).stdin(Stdio::piped()).spawn().unwrap());
+    let (pid, mut sampler) = (child.0.id(), sampler(Proc::host()));
+    let mut anon_bytes = || {
+        let sample = sampler.sample(Timestamp::UNIX_EPOCH, Duration::ZERO, &Runners::new(), Vec::new());
+        sample::find(&sample.processes, pid)?.counters.get(C::AnonBytes)
+    };
+    assert!((0..40).filter_map(|_| anon_bytes()).all(|bytes| bytes < 1 << 20));
+    drop(child.0.stdin.take());
+    wait_for(|| {
+        Proc::host()
+            .read(&format!("{pid}/status"))
+            .and_then(|it| procfs::numbers(it, ["RssAnon:"])[0])
+            .filter(|&kib| kib > 29_000)
+    });
+    assert!((0..tracked::SLEEPING_SAMPLES).filter_map(|_| anon_bytes()).any(|bytes| bytes > 20 << 20));
+}
