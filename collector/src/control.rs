@@ -45,8 +45,7 @@ pub fn read_seat(received: Received) -> Result<Option<Work>, (Topic, Skipped)> {
 pub fn read_health(received: Received) -> Result<Option<Work>, (Topic, Skipped)> {
     match received {
         Received::Message(message) => {
-            let health =
-                serde_json::from_slice(&message.payload).map_err(|_| (Topic::Health, Skipped::Corrupt))?;
+            let health = Health::parse(&message.payload).map_err(|_| (Topic::Health, Skipped::Corrupt))?;
             Ok(Some(Work::Input(Input::Health(health))))
         }
         Received::Unauthenticated => Err((Topic::Health, Skipped::Unauthenticated)),

@@ -19,6 +19,13 @@ pub enum Health {
     Report(NodeReport),
 }
 
+impl Health {
+    /// Serde's own way to try each kind builds a tree of the message first.
+    pub fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice(json).map(Self::Summary).or_else(|_| serde_json::from_slice(json).map(Self::Report))
+    }
+}
+
 /// One sample of one node, diagnosed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {

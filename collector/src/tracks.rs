@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::health::Summary;
 
 /// Shared out among the tracks, each of which gets between the next two.
-const ALL_POINTS: usize = 1_000_000;
+const ALL_POINTS: usize = 500_000;
 const FEWEST_POINTS: usize = 10;
 const MOST_POINTS: usize = 600;
 /// For a track that has had a finding, however many tracks there are.

@@ -207,7 +207,8 @@ impl<C: Copy + Into<usize>, const N: usize> Counters<C, N> {
         (0..N).for_each(|index| self.set_at(index, other.at(index).or(self.at(index))));
     }
 
-    pub(crate) fn known(&self) -> u64 {
+    /// Bit n says that counter n is.
+    pub fn known(&self) -> u64 {
         self.known
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +17,16 @@ pub struct InvalidName(String);
 macro_rules! id_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, utoipa::ToSchema)]
         #[serde(try_from = "String")]
-        pub struct $name(String);
+        #[schema(value_type = String)]
+        pub struct $name(Arc<str>);
+
+        impl Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -30,7 +38,7 @@ macro_rules! id_type {
             type Error = InvalidName;
 
             fn try_from(text: String) -> Result<Self, InvalidName> {
-                if is_valid(&text) { Ok(Self(text)) } else { Err(InvalidName(text)) }
+                text.parse()
             }
         }
 
@@ -38,7 +46,7 @@ macro_rules! id_type {
             type Err = InvalidName;
 
             fn from_str(text: &str) -> Result<Self, InvalidName> {
-                text.to_owned().try_into()
+                if is_valid(text) { Ok(Self(text.into())) } else { Err(InvalidName(text.into())) }
             }
         }
 
@@ -73,12 +81,17 @@ fn is_valid(text: &str) -> bool {
 
 impl JobId {
     pub fn new(owner_uid: u32, unique: u64) -> Self {
-        Self(format!("u{owner_uid}-{:012x}", unique >> 16))
+        Self(format!("u{owner_uid}-{:012x}", unique >> 16).into())
+    }
+
+    /// Shares the memory of `likely`, if that is the same id.
+    pub fn parse_beside(text: &str, likely: Option<&Self>) -> Result<Self, InvalidName> {
+        likely.filter(|id| id.as_str() == text).map_or_else(|| text.parse(), |id| Ok(id.clone()))
     }
 
     /// Of a Slurm job's processes on a node where no runner has them.
     pub fn of_slurm(owner_uid: u32, number: u32) -> Self {
-        Self(format!("u{owner_uid}-slurm-{number}"))
+        Self(format!("u{owner_uid}-slurm-{number}").into())
     }
 
     /// The number in such an id.
@@ -103,20 +116,20 @@ impl JobId {
 impl FindingId {
     /// The same evidence gives the same id, so that a replay names findings as the live collector did.
     pub fn derive(evidence: &str) -> Self {
-        Self(format!("f-{:016x}", stable_hash(evidence.as_bytes())))
+        Self(format!("f-{:016x}", stable_hash(evidence.as_bytes())).into())
     }
 }
 
 impl AlertId {
     pub fn derive(firing: &[u8]) -> Self {
-        Self(format!("al-{:016x}", stable_hash(firing)))
+        Self(format!("al-{:016x}", stable_hash(firing)).into())
     }
 }
 
 impl ActionId {
     /// The id of the `count`th action of a decider whose own random number is `decider`.
     pub fn new(decider: u64, count: u64) -> Self {
-        Self(format!("a-{:012x}-{count}", decider >> 16))
+        Self(format!("a-{:012x}-{count}", decider >> 16).into())
     }
 }
 

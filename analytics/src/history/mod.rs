@@ -12,6 +12,8 @@
 //! - A segment can be read without any other, and gives back exactly the samples that went in.
 //! - Each file gets its name only when it is complete, and `nodes` last, so a crash leaves nothing unreadable.
 
+mod column;
+mod parquet;
 mod process_rows;
 mod read;
 mod retention;

@@ -1,4 +1,4 @@
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
 pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), HistoryError> {
     // A collector that crashed before its commit has written some samples again.
     let mut seen: HashMap<NodeName, Seen> = HashMap::new();
+    let mut latest: HashMap<NodeName, Arc<Sample>> = HashMap::new();
     let mut pending: VecDeque<_> =
         segments(folder)?.into_iter().map(|(_, segment)| (segment, false)).collect();
     while let Some((segment, wants_late)) = pending.pop_front() {
@@ -32,10 +33,10 @@ pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), Hi
         let mut jobs = table(JOBS)?.jobs()?.into_iter().peekable();
         let has_gpus = folder.join(GPUS).join(&segment).exists();
         let mut gpus = if has_gpus { table(GPUS)?.gpus()? } else { Vec::new() }.into_iter().peekable();
-        let mut latest: HashMap<NodeName, Arc<Sample>> = HashMap::new();
+        let mut begun = HashSet::new();
         for (index, mut sample) in (0..).zip(samples) {
-            sample.processes =
-                processes(index, latest.get(&sample.node).map_or(&[], |before| &before.processes))?;
+            let before = latest.get(&sample.node).map_or(&[][..], |before| &before.processes);
+            sample.processes = processes(index, before, begun.insert(sample.node.clone()))?;
             sample.jobs =
                 std::iter::from_fn(|| jobs.next_if(|row| row.0 == index)).map(|row| row.1).collect();
             sample.gpus =
@@ -150,8 +151,8 @@ impl Table {
     }
 
     /// Returns a function that gives a sample's processes from those of its node's sample before. It is for each sample
-    /// in turn.
-    fn processes(&self) -> Read<impl FnMut(u64, &[Process]) -> Read<Vec<Process>>> {
+    /// in turn. A node's first in the segment has a row for every process, and only shares identities with the one before.
+    fn processes(&self) -> Read<impl FnMut(u64, &[Process], bool) -> Read<Vec<Process>>> {
         let [sample, pid, start, parent, rank, slurm_job] =
             self.several(["sample", "pid", "start_ticks", "parent", "rank", "slurm_job"])?;
         let (name, job, state) = (self.texts("name")?, self.texts("job_id")?, self.texts("state")?);
@@ -197,7 +198,7 @@ impl Table {
             })
         };
         let mut next = 0;
-        Ok(move |index, before: &[Process]| {
+        Ok(move |index, before: &[Process], is_first: bool| {
             let rows = next..next + sample[next..].iter().take_while(|&&it| it == Some(index)).count();
             next = rows.end;
             let (mut gone, changed): (Vec<_>, Vec<_>) = rows.partition(|&row| ended[row] == Some(true));
@@ -211,14 +212,14 @@ impl Table {
             );
             for row in changed {
                 let pid = |process: &Process| Some(u64::from(process.identity.pid));
-                now.extend(std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row])).cloned());
+                now.extend(std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row])).filter(|_| !is_first).cloned());
                 let new = process(row, earlier.next_if(|old| pid(old) == pids[row]));
                 now.push(
                     new.filter(|_| now.last().is_none_or(|last| pid(last) < pids[row]))
                         .ok_or_else(|| self.damaged(row))?,
                 );
             }
-            now.extend(earlier.cloned());
+            now.extend(earlier.filter(|_| !is_first).cloned());
             Ok(now)
         })
     }

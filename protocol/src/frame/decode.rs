@@ -8,8 +8,8 @@ use prost::Message;
 
 use super::{FRAME_BYTES, Passage, VERSION, bits, wire};
 use crate::counters::{Counters, ProcessCounters};
-use crate::id::NodeName;
-use crate::sample::{Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
+use crate::id::{JobId, NodeName};
+use crate::sample::{self, Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
 use crate::text::word_enum;
 use crate::units::INTERVALS;
 
@@ -99,7 +99,7 @@ impl Decoder {
             self.assembling.clear();
             return Err(Skipped::TooLarge);
         }
-        let before = base.filter(|_| !frame.full).map_or(&[][..], |base| &base.processes);
+        let before = base.map_or(&[][..], |base| &base.processes);
         let is_last = frame.part + 1 == frame.parts;
         self.assembling.push(part);
         if !is_last {
@@ -133,7 +133,7 @@ fn is_same_frame(a: &wire::Frame, b: &wire::Frame) -> bool {
     (a.agent_run, a.sequence, a.parts, a.full) == (b.agent_run, b.sequence, b.parts, b.full)
 }
 
-/// `None` if the parts contradict themselves or `before`.
+/// `None` if the parts contradict themselves or `before`. A full frame takes only identities from that, to share them.
 fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
     let Part { node, frame: head, .. } = parts.first()?;
     let mut sample = Sample {
@@ -144,12 +144,13 @@ fn assemble(parts: Vec<Part>, before: &[Process]) -> Option<Sample> {
         ..Sample::empty(node.clone(), head.agent_run, Duration::from_micros(head.interval_micros))
     };
     let gone: HashSet<u32> = parts.iter().flat_map(|part| part.frame.gone.iter().copied()).collect();
+    let (before, lookalikes) = if head.full { (&[][..], before) } else { (before, &[][..]) };
     let mut survivors =
         before.iter().filter(|process| gone.is_empty() || !gone.contains(&process.identity.pid)).peekable();
     let rows: usize = parts.iter().map(|part| part.frame.pid_steps.len()).sum();
     sample.processes.reserve_exact(rows.max(before.len()));
     for Part { frame, .. } in parts {
-        read_rows(&frame, &mut survivors, &mut sample.processes)?;
+        read_rows(&frame, &mut survivors, lookalikes, &mut sample.processes)?;
         for wire::Gpu { uuid, name, known, values } in frame.gpus {
             sample.gpus.push(Gpu { uuid, name, counters: unpacked(known, &values)? });
         }
@@ -173,6 +174,7 @@ fn unpacked<C: Copy + Into<usize>, const N: usize>(known: u64, values: &[u64]) -
 fn read_rows<'a>(
     frame: &wire::Frame,
     survivors: &mut Peekable<impl Iterator<Item = &'a Process>>,
+    lookalikes: &[Process],
     rows: &mut Vec<Process>,
 ) -> Option<()> {
     let described: HashMap<u32, &wire::Identity> = frame.identities.iter().map(|id| (id.pid, id)).collect();
@@ -194,7 +196,11 @@ fn read_rows<'a>(
             counters.set_at(at, Some(*columns.get_mut(at)?.next()?));
         }
         let identity = match described.get(&pid) {
-            Some(described) => Arc::new(identity(described)?),
+            Some(described) => {
+                let identity = identity(described, rows.last().and_then(|last| last.identity.job.as_ref()))?;
+                let same = sample::find(lookalikes, pid).filter(|it| *it.identity == identity);
+                same.map_or_else(|| Arc::new(identity), |it| it.identity.clone())
+            }
             None => old?.identity.clone(),
         };
         rows.push(Process { identity, state: *frame.states.get(row)?, counters });
@@ -202,13 +208,13 @@ fn read_rows<'a>(
     columns.iter().all(|column| column.len() == 0).then_some(())
 }
 
-fn identity(identity: &wire::Identity) -> Option<Identity> {
+fn identity(identity: &wire::Identity, likely_job: Option<&JobId>) -> Option<Identity> {
     Some(Identity {
         pid: identity.pid,
         start_ticks: identity.start_ticks,
         parent: identity.parent,
         name: identity.name.clone(),
-        job: identity.job_id.as_deref().map(str::parse).transpose().ok()?,
+        job: identity.job_id.as_deref().map(|id| JobId::parse_beside(id, likely_job)).transpose().ok()?,
         rank: identity.rank,
         labels: Labels {
             slurm_job: identity.slurm_job,
