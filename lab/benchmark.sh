@@ -9,18 +9,16 @@ set -euo pipefail
 relume=$(realpath "$1") seconds=${2:-60} repo=$(realpath "$(dirname "$0")/..")
 # shellcheck source=tests/services/mpi-env.sh
 . "$repo/tests/services/mpi-env.sh"
+# shellcheck source=lab/watching.sh
+. "$repo/lab/watching.sh"
 work=$(mktemp -d) pids=()
 trap '((${#pids[@]} == 0)) || { kill "${pids[@]}"; wait; } || true; rm -rf "$work"' EXIT
 cd "$work"
 export XDG_STATE_HOME=$work
 
-# Nanoseconds on a CPU, over all the threads of a process.
-cpu_nanos() { cat "/proc/$1"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
-await() { until "$@" 2> /dev/null; do sleep 0.02; done; }
 has_lines() { (($(wc -l < "$1") >= $2)); }
 
-cp "$repo/examples/lammps/in.melt" .
-sed 's/"in.melt"\]/"in.melt", "-var", "steps", "100000000"]/; /^total/d' "$repo/examples/lammps/melt.toml" > melt.toml
+endless_melt .
 "$relume" run melt.toml --no-agent --events events < /dev/null > /dev/null 2>&1 &
 pids+=($!)
 pidstat -urd 1 > /dev/null &
@@ -29,9 +27,9 @@ await grep -q checkpoint_completed events
 before=("$(cpu_nanos "${pids[0]}")" "$(cpu_nanos "${pids[1]}")")
 sleep "$seconds"
 awk -v s="$seconds" -v ours=$(($(cpu_nanos "${pids[0]}") - before[0])) -v peer=$(($(cpu_nanos "${pids[1]}") - before[1])) \
-    -v kib="$(awk '/VmHWM/ { print $2 }' "/proc/${pids[0]}/status")" -v n="$(find /proc -maxdepth 1 -name '[0-9]*' | wc -l)" \
+    -v rss="$(mib "${pids[0]}" VmHWM)" -v n="$(find /proc -maxdepth 1 -name '[0-9]*' | wc -l)" \
     'BEGIN { printf "CPU over %d s, %d processes: relume run %.3f%% of a core (peak RSS %.0f MiB), pidstat -urd 1 %.3f%%, ratio %.2f\n",
-        s, n, ours / s / 1e7, kib / 1024, peer / s / 1e7, ours / peer }'
+        s, n, ours / s / 1e7, rss, peer / s / 1e7, ours / peer }'
 kill "${pids[@]}"
 wait || true
 

@@ -26,13 +26,15 @@ else
     cgroup=/sys/fs/cgroup/relume-campaign-$$ limit_file=memory.max
 fi
 work=$(mktemp -d -p /var/tmp) servers=() pids=()
-trap 'kill "${pids[@]}" "${servers[@]}" 2> /dev/null; wait; rmdir "$cgroup"; rm -rf "$work"' EXIT
+trap 'set +e; kill "${pids[@]}" "${servers[@]}" 2> /dev/null; wait; rmdir "$cgroup"; rm -rf "$work"' EXIT
 mkdir "$cgroup"
 echo "${limit_mib}M" > "$cgroup/$limit_file"
 cd "$work"
 export XDG_STATE_HOME=$work PATH=${relume%/*}:$PATH:/usr/sbin
 cp "$repo/examples/lammps/in.melt" .
-prepare_apps > prepare.log 2>&1 || { cat prepare.log; exit 1; }
+# To the left of `||` it would go on past an error.
+prepare_apps > prepare.log 2>&1 &
+wait $! || { cat prepare.log; exit 1; }
 mkfifo orders answers
 
 ip link set lo up mtu 9000

@@ -4,18 +4,8 @@
 #
 #   lab/compare.sh [agent] [collector] [latency] [diagnose]
 set -euo pipefail
-if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
-    peers=${XDG_CACHE_HOME:-$HOME/.cache}/relume/peers
-    if [ ! -d "$peers" ]; then
-        packages=$(mktemp -d)
-        (cd "$packages" && apt-get download -qq -o APT::Sandbox::User=root sysstat prometheus-process-exporter)
-        for package in "$packages"/*.deb; do mkdir -p "$peers" && dpkg-deb -x "$package" "$peers"; done
-        rm -rf "$packages"
-    fi
-fi
 # shellcheck source=lab/measuring.sh
 . "$(dirname "$0")/measuring.sh"
-PATH=$cache/peers/usr/bin:$PATH
 window=${WINDOW:-30}
 
 sent_bytes() { ss -tinpH | awk -v pid="pid=$1," 'index($0, pid) { getline; if (match($0, /bytes_sent:[0-9]+/)) sum += substr($0, RSTART + 11, RLENGTH - 11) } END { print sum + 0 }'; }
@@ -27,6 +17,7 @@ agent_beside() {
     crowd "$1" "$2"
     new_site
     mkdir "$group"
+    undo="stop; rmdir $group"
     start agent sh -c "echo \$\$ > $group/cgroup.procs; exec relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket"
     ours=$!
     start pidstat sh -c 'exec pidstat -urd 1 > /dev/null'
@@ -141,10 +132,14 @@ for event in map(json.loads, sys.stdin):
 
 diagnose() {
     record
-    relume-bench write "$recordings" 500 history
-    local began=$EPOCHREALTIME
-    relume diagnose history | tail -n 1 | awk -v began="$began" '{ "date +%s.%N" | getline now
-        printf "diagnose, nodes of 128 busy processes: %.0f node-seconds a second; %d findings, for 25 leaks\n", $4 / (now - began), $2 }'
+    for size in '500 128' '5000 8' '5000 2'; do
+        rm -rf history
+        # shellcheck disable=SC2086 # Two numbers.
+        relume-bench write "$recordings" $size history
+        local began=$EPOCHREALTIME
+        relume diagnose history | tail -n 1 | awk -v began="$began" -v nodes="${size% *}" -v ranks="${size#* }" '{ "date +%s.%N" | getline now
+            printf "diagnose, nodes of %d busy ranks: %.0f node-seconds a second; %d findings, for %d leaks\n", ranks, $4 / (now - began), $2, nodes / 20 }'
+    done
 }
 
 (($#)) || set -- agent collector latency diagnose

@@ -9,6 +9,8 @@ set -euo pipefail
 relume=$(realpath "$1") rounds=${2:-5} repo=$(realpath "$(dirname "$0")/..")
 # shellcheck source=tests/services/mpi-env.sh
 . "$repo/tests/services/mpi-env.sh"
+# shellcheck source=lab/watching.sh
+. "$repo/lab/watching.sh"
 work=$(mktemp -d)
 declare -A pids
 trap '{ kill -KILL "${pids[@]}"; wait; } 2> /dev/null || true; rm -rf "$work"' EXIT
@@ -20,8 +22,7 @@ sed -i '1i collectors = ["127.0.0.1:9470", "127.0.0.1:9471"]' site/relume.toml
 # The rounds come far closer together than a real node's faults, and would set off the guards.
 printf '\n[guards]\ncooldown = "1s"\nmax_drained_nodes = 0\n' >> site/relume.toml
 mkdir job
-cp "$repo/examples/lammps/in.melt" job
-sed 's/"in.melt"\]/"in.melt", "-var", "steps", "100000000"]/; /^total/d' "$repo/examples/lammps/melt.toml" > job/melt.toml
+endless_melt job
 
 hosts=0
 start_host() {
@@ -40,9 +41,11 @@ events() { "$relume" events --json "${site[@]}" 2> /dev/null | grep "\"event\":\
 count() { events "$1" | wc -l; }
 # The field $2 of the last event called $1.
 last() { events "$1" | tail -n 1 | sed -E "s/.*\"$2\":\"?([^\",}]*).*/\1/"; }
-await_more() { until (($(count "$1") > $2)); do sleep 0.2; done; }
+has_more() { (($(count "$1") > $2)); }
+await_more() { await has_more "$@"; }
+is_calm() { (($("$relume" status --json "${site[@]}" | grep -o '"peers_answering":2' | wc -l) == 3)); }
 await_calm() {
-    until (($("$relume" status --json "${site[@]}" 2> /dev/null | grep -o '"peers_answering":2' | wc -l) == 3)); do sleep 0.2; done
+    await is_calm
     await_more checkpoint_stored "$(count checkpoint_stored)"
     # So that faults fall anywhere between two heartbeats.
     sleep "0.$((RANDOM % 10))"
@@ -52,7 +55,7 @@ summary() { sort -n "$2" | awk -v what="$1" '{ all[NR] = $1 } END { printf "%-58
 
 for port in 9470 9471; do start_collector $port; done
 for node in n1 n2 n3; do start_host $node; done
-until "$relume" submit job/melt.toml "${site[@]}" > /dev/null 2>&1; do sleep 0.5; done
+await "$relume" submit job/melt.toml "${site[@]}"
 
 for ((round = 0; round < rounds; round++)); do
     await_calm

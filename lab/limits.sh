@@ -75,6 +75,7 @@ outage() {
     start agent relume-agent --config site/relume.toml --state-dir site/agent --socket site/socket --interval 100ms --spool-limit 1MiB
     local agent=$! spooled
     await reaches "$api" relume_node_up 1
+    undo="kill -CONT $RELUME_TEST_KAFKA_PID"
     kill -STOP "$RELUME_TEST_KAFKA_PID"
     sleep 30
     spooled=$(du -sk site/agent | cut -f1)
@@ -100,18 +101,16 @@ inputs() {
             --data-binary @body http://127.0.0.1:9470/api/v1/alerts
     done | tee said
     stop
-    grep -q '0: 200' said && grep -q '1: 413' said
+    grep -q '0: 200' said
+    grep -q '1: 413' said
 }
 
 # A file system in an image of this script's own.
 on_small_disk() {
     truncate -s 32M disk.img && mkfs.ext4 -qF -m 0 disk.img && mkdir -p disk && mount -o loop disk.img disk
-    local status=0
-    "$1" || status=$?
-    fsfreeze -u disk 2> /dev/null || true
-    stop
-    umount -l disk
-    return "$status"
+    undo='fsfreeze -u disk; stop; umount -l disk'
+    "$1"
+    umount disk
 }
 
 fill() {
@@ -119,7 +118,9 @@ fill() {
     local run=$!
     await test -e full/state.40
     cat /dev/zero > disk/filler 2> /dev/null || true
-    wait "$run" && cmp result expected && grep -m 1 'cannot write' run.log
+    wait "$run"
+    cmp result expected
+    grep -m 1 'cannot write' run.log
 }
 full_disk() { on_small_disk fill; }
 
@@ -129,7 +130,9 @@ freeze() {
     local run=$!
     await test -e disk/ck/state.40
     fsfreeze -f disk && sleep 20 && fsfreeze -u disk
-    wait "$run" && cmp result expected && echo "the checkpoint folder stood still for 20 s: $(tail -n 1 run.log)"
+    wait "$run"
+    cmp result expected
+    echo "the checkpoint folder stood still for 20 s: $(tail -n 1 run.log)"
 }
 stalled_disk() { on_small_disk freeze; }
 

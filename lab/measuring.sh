@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # What the scripts that measure a release build share. Sourcing it builds the binaries, starts the script again as root
-# beside a new Kafka in a network of its own, and enters a scratch folder. What `start` has started ends with the script.
+# beside a new Kafka in a network of its own, and enters a scratch folder. When the script ends, `$undo` is run, and
+# what `start` has started ends.
 repo=$(realpath "$(dirname "$0")/..")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/relume
 if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
@@ -10,9 +11,11 @@ if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
     fi
     exec "$repo/tests/services/with-kafka.sh" "$(realpath "$0")" "$@"
 fi
+# shellcheck source=lab/watching.sh
+. "$repo/lab/watching.sh"
 PATH=$RELUME_BINARIES:$PATH
-work=$(mktemp -d) started=() sites=0
-trap 'stop; cd /; rm -rf "$work"' EXIT
+work=$(mktemp -d) started=() sites=0 undo=:
+trap 'set +e; eval "$undo" 2> /dev/null; stop; cd /; rm -rf "$work"' EXIT
 cd "$work" || exit
 export XDG_STATE_HOME=$work SLURM_CONF=/dev/null
 
@@ -27,14 +30,6 @@ stop() {
     started=()
 }
 
-await() {
-    local deadline=$((SECONDS + 600))
-    until "$@" > /dev/null 2>&1; do
-        ((SECONDS < deadline)) || { echo "this never held: $*" >&2; exit 1; }
-        sleep 0.1
-    done
-}
-
 # Makes site/relume.toml anew, with topics of its own and its collector at $api.
 new_site() {
     sites=$((sites + 1)) api=127.0.0.1:9470
@@ -44,10 +39,6 @@ new_site() {
 
 metric() { curl -s --noproxy '*' "http://$1/metrics" | awk -v name="$2" 'index($1, name) == 1 { sum += $2 } END { printf "%.0f", sum }'; }
 reaches() { (($(metric "$1" "$2") >= $3)); }
-
-# Over the threads that it has now.
-cpu_nanos() { cat "/proc/$1"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
-mib() { awk -v key="$2:" '$1 == key { printf "%.1f", $2 / 1024 }' "/proc/$1/status"; }
 
 # crowd ALL ACTIVE: processes in a pid namespace of their own, of which the active ones wake twice a second.
 crowd() {

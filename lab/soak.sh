@@ -10,6 +10,11 @@ seconds=$((60 * ${1:-30})) config=(--config site/relume.toml)
 new_site
 printf '[guards]\ncooldown = "1s"\nmax_actions_per_hour = 100000\n' >> site/relume.toml
 declare -A pids
+# Runners outlive their agents.
+runners() { grep -lzx "XDG_STATE_HOME=$work" /proc/[0-9]*/environ 2> /dev/null | cut -d/ -f3; }
+# shellcheck disable=SC2016 # It is expanded when it is run.
+undo='stop; kill -KILL $(runners)'
+trap 'echo "line $LINENO failed" >&2' ERR
 launch() {
     case $1 in
         c*) start "$1" relume collector "${config[@]}" --state-dir "$1" --history-limit 4MiB ;;

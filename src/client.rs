@@ -52,8 +52,7 @@ impl Client {
         let token = token
             .or_else(|| std::env::var("RELUME_TOKEN").ok())
             .or_else(|| files.into_iter().find_map(|path| std::fs::read_to_string(path).ok()));
-        let token =
-            token.map(|token| token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned());
+        let token = token.as_deref().map(relume_collector::token::trimmed);
         if token.as_ref().is_some_and(|token| !token.chars().all(|c| c.is_ascii_graphic())) {
             return Err(
                 Wrong("a token is one word on one line, and the one that was found is not".into()).into()

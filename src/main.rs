@@ -3,11 +3,15 @@
 mod client;
 mod commands;
 mod daemon;
+mod files;
+mod hidden;
 mod local_jobs;
+mod model_choice;
 mod narrate;
 mod node_agent;
 mod progress;
 mod source;
+mod table;
 mod witness;
 
 use std::io::Write;
@@ -127,7 +131,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    if let Some(status) = witness::run_if_runner() {
+    if let Some(status) = hidden::run() {
         return status;
     }
     let command = Cli::parse().command;

@@ -1,6 +1,7 @@
 //! `relume agent` as a binary of its own, without the collector's libraries, for every host of a cluster.
 
 mod daemon;
+mod hidden;
 mod narrate;
 mod node_agent;
 mod witness;
@@ -17,7 +18,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    if let Some(status) = witness::run_if_runner() {
+    if let Some(status) = hidden::run() {
         return status;
     }
     relume_agent::share_one_heap();

@@ -3,31 +3,10 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::process::ExitCode;
 
-use relume_agent::criu;
-use relume_agent::runner::placed;
 use relume_protocol::event::{ActionKind, Event, FindingKind, Outcome, What, json_line, words};
 
 use crate::narrate;
-
-/// An agent starts its own binary as the runner of a submitted job, and a runner starts it to work with CRIU.
-pub fn run_if_runner() -> Option<ExitCode> {
-    let args: Vec<_> = std::env::args_os().skip(1).collect();
-    if args.first()? == criu::SUBCOMMAND {
-        return Some(criu::help(&args[1..]));
-    }
-    args.first().filter(|first| *first == placed::SUBCOMMAND)?;
-    narrate::start_logs();
-    let mut witness = Witness::new(None);
-    Some(match placed::run(|event, folder| witness.see(event, folder)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            let _ = writeln!(std::io::stderr(), "{failure}");
-            placed::status_of(&failure).into()
-        }
-    })
-}
 
 pub struct Witness {
     events: Option<File>,

@@ -6,6 +6,7 @@ pub mod criu;
 mod custody;
 pub mod daemon;
 pub mod peer;
+pub mod process;
 pub mod progress;
 pub mod runner;
 pub mod sampler;

@@ -6,6 +6,7 @@
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::{Culprit, FindingKind, JobRef};
 use relume_protocol::sample::ProcessKey;
+use relume_protocol::units::percent;
 use serde::{Deserialize, Serialize};
 
 use crate::signals::{Activity, Signals};
@@ -241,15 +242,10 @@ pub fn judge(cohorts: &[&Cohort]) -> Option<Verdict> {
 }
 
 fn straggler(cohorts: &[&Cohort]) -> Option<Verdict> {
-    let percent = |share: f64| (100.0 * share).round();
     let verdict = |odd: Across, lost_share: f64, deed: &str| Verdict {
         kind: FindingKind::Straggler,
         confidence: (0.6 + lost_share / 2.0).min(0.95),
-        evidence: format!(
-            "it {deed} {}% of the time, and its peers {}%",
-            percent(odd.top),
-            percent(odd.peers)
-        ),
+        evidence: format!("it {deed} {} of the time, and its peers {}", percent(odd.top), percent(odd.peers)),
         culprit: odd.culprit,
         is_starved: false,
         lost_share,

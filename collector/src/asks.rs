@@ -53,29 +53,16 @@ pub struct Answer {
     pub after: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    NoToken,
-    BadToken,
-    Forbidden,
-    NotFound,
-    Conflict,
-    Invalid,
-    Unavailable,
-}
-
-impl Refusal {
-    /// As a metric's label.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::NoToken => "no_token",
-            Self::BadToken => "bad_token",
-            Self::Forbidden => "forbidden",
-            Self::NotFound => "not_found",
-            Self::Conflict => "conflict",
-            Self::Invalid => "invalid",
-            Self::Unavailable => "unavailable",
-        }
+relume_protocol::word_enum! {
+    /// The words are metric labels.
+    Refusal {
+        NoToken = "no_token",
+        BadToken = "bad_token",
+        Forbidden = "forbidden",
+        NotFound = "not_found",
+        Conflict = "conflict",
+        Invalid = "invalid",
+        Unavailable = "unavailable",
     }
 }
 
@@ -179,11 +166,7 @@ impl Desk<'_> {
 
     fn job(&self, caller: &Caller, wanted: &str) -> Result<&Job, Refused> {
         let is_own = |job: &&Job| caller.uid.is_some_and(|uid| job.about.job_id.belongs_to(uid));
-        let by_id = wanted.parse().ok().and_then(|id: JobId| self.roster.jobs.get(&id));
-        let mut found: Vec<&Job> = by_id.map_or_else(
-            || self.roster.jobs.values().filter(|job| job.about.job == wanted).collect(),
-            |job| vec![job],
-        );
+        let mut found = self.roster.jobs_called(wanted);
         let preferences: [&dyn Fn(&&Job) -> bool; 2] =
             [&|job| job.outcome.is_none(), &|job| caller.is_operator || is_own(job)];
         for is_preferred in preferences {

@@ -12,17 +12,18 @@ use relume_protocol::id::{FindingId, NodeName};
 use relume_protocol::sample::{Gpu, Sample};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug)]
 pub enum Health {
     Summary(Summary),
     Report(NodeReport),
 }
 
 impl Health {
-    /// Serde's own way to try each kind builds a tree of the message first.
+    /// An untagged enum of serde's would build a tree of each message first.
     pub fn parse(json: &[u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice(json).map(Self::Summary).or_else(|_| serde_json::from_slice(json).map(Self::Report))
+        serde_json::from_slice(json)
+            .map(Self::Summary)
+            .or_else(|_| serde_json::from_slice(json).map(Self::Report))
     }
 }
 

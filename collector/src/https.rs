@@ -40,7 +40,7 @@ pub fn client(
 ) -> Result<ureq::Agent, TrustError> {
     // A site's proxy leads out of the cluster, and should not see a token.
     let mut config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    if urls.iter().any(|url| url.starts_with("https")) {
+    if urls.iter().any(|url| url.to_ascii_lowercase().starts_with("https")) {
         config = config.tls_config(trust(ca_file)?);
     }
     Ok(config.timeout_global(Some(patience)).timeout_connect(Some(CONNECT_WITHIN)).build().into())

@@ -24,8 +24,6 @@ use crate::health::{Load, Summary};
 use crate::pace::Pace;
 use crate::{History, ModelFile, Shared};
 
-/// History is written early if it holds this many rows in memory.
-const SEGMENT_ROWS: usize = 250_000;
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// A node's findings close, and its state is dropped, after this long and ten intervals without a sample.
 const FORGET_AFTER: Duration = Duration::from_secs(120);
@@ -151,8 +149,7 @@ impl Ingest {
             } else {
                 writer.push_late(&sample)
             }
-            let due = Instant::now()
-                + sample.interval * if writer.rows() < SEGMENT_ROWS { *segment_samples } else { 0 };
+            let due = Instant::now() + sample.interval * if writer.is_full() { 0 } else { *segment_samples };
             self.flush_at = Some(self.flush_at.map_or(due, |flush_at| flush_at.min(due)));
         }
         Ok(())

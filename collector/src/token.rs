@@ -11,6 +11,11 @@ use serde::{Deserialize, Serialize};
 const PREFIX: &str = "relume_";
 const PURPOSE: &str = "token";
 
+/// A token as an editor may have saved it, without what is around it.
+pub fn trimmed(text: &str) -> String {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned()
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Caller {
     /// `None` for the token that `relume init` wrote.

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use relume_protocol::config::AlertRule;
 use relume_protocol::event::{ActionKind, Alert, JobRef, What, json_line};
 use relume_protocol::id::{AlertId, NodeName};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::roster::{Job, Roster};
@@ -37,28 +37,16 @@ pub enum State {
     Resolved,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Fate {
-    /// The controller weighs its action.
-    Accepted,
-    Repeated,
-    Resolved,
-    /// No rule matches its labels.
-    NoRule,
-    /// Its labels name no job, and no node with one.
-    NoTarget,
-}
-
-impl Fate {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Accepted => "accepted",
-            Self::Repeated => "repeated",
-            Self::Resolved => "resolved",
-            Self::NoRule => "no_rule",
-            Self::NoTarget => "no_target",
-        }
+relume_protocol::word_enum! {
+    Fate {
+        /// The controller weighs its action.
+        Accepted = "accepted",
+        Repeated = "repeated",
+        Resolved = "resolved",
+        /// No rule matches its labels.
+        NoRule = "no_rule",
+        /// Its labels name no job, and no node with one.
+        NoTarget = "no_target",
     }
 }
 
@@ -112,10 +100,7 @@ impl Delivered {
         let is_there = |job: &&Job| {
             job.outcome.is_none() && named.as_ref().is_none_or(|node| job.node.as_ref() == Some(node))
         };
-        let by_id = wanted.parse().ok().and_then(|id| roster.jobs.get(&id));
-        let by_name = || roster.jobs.values().filter(|job| job.about.job == wanted).collect();
-        let found: Vec<_> =
-            by_id.map_or_else(by_name, |job| vec![job]).into_iter().filter(is_there).collect();
+        let found: Vec<_> = roster.jobs_called(wanted).into_iter().filter(is_there).collect();
         let [job] = found[..] else { return None };
         Some((job.node.clone()?, (!is_drain).then(|| job.about.clone())))
     }

@@ -20,6 +20,7 @@ impl<T: fmt::Display> fmt::Display for Plain<T> {
 }
 
 /// Gives a fieldless enum its stable words: in JSON, in `Display`, and from text in any letter case.
+#[macro_export]
 macro_rules! word_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
         $(#[$doc])*
@@ -78,7 +79,7 @@ macro_rules! word_enum {
         }
     };
 }
-pub(crate) use word_enum;
+pub use word_enum;
 
 #[cfg(test)]
 mod tests {

@@ -19,9 +19,10 @@ use relume_protocol::config::{Config, Mode, parse_address};
 use relume_protocol::units::{parse_duration, parse_size};
 use relume_store::Access;
 
-use super::keys::{KEY, TOKEN, parse_user, write_new};
-use super::train::ModelChoice;
+use super::keys::{KEY, TOKEN, parse_user};
 use crate::daemon::{self, Wrong};
+use crate::files::write_new;
+use crate::model_choice::ModelChoice;
 use crate::node_agent::Sampling;
 
 const USUAL_ADDRESS: &str = "127.0.0.1:9470";
@@ -132,7 +133,7 @@ pub fn exports(config: Option<&Config>) -> Result<Exports, Wrong> {
 fn read_token(path: &Path) -> anyhow::Result<Option<String>> {
     let token = std::fs::read_to_string(path)
         .with_context(|| Wrong(format!("cannot read the operator's token {path:?}")))?;
-    Ok(Some(token.trim().to_owned()))
+    Ok(Some(relume_collector::token::trimmed(&token)))
 }
 
 pub fn run(Args { config, collecting }: Args) -> anyhow::Result<()> {

@@ -1,15 +1,19 @@
 use std::collections::HashMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use relume_analytics::diagnoser::{Diagnoser, Diagnosis};
-use relume_analytics::recording;
+use relume_analytics::recording::{self, RecordingError};
 use relume_analytics::site::{Heard, Worlds};
 use relume_protocol::event::What;
+use relume_protocol::sample::Sample;
 
 use super::events::print;
-use super::train::ModelChoice;
+use crate::model_choice::ModelChoice;
+
+/// Enough to make a hand-over between threads cheap, and few enough to stay in the CPU's cache.
+const BATCH_ROWS: usize = 1000;
 
 /// Find faults in recorded telemetry, as a live collector would have
 #[derive(clap::Args)]
@@ -29,7 +33,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let (mut nodes, mut worlds) = (HashMap::new(), Worlds::default());
     let (mut samples, mut findings, mut printed) = (0u64, 0, Ok(()));
     let counter = crate::progress::counter("Samples");
-    recording::replay(&args.path, |sample| {
+    replay_ahead(&args.path, |sample| {
         samples += 1;
         counter.inc(1);
         let diagnoser = nodes.entry(sample.node.clone()).or_insert_with(|| Diagnoser::new(model.clone()));
@@ -55,4 +59,25 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         writeln!(out, "Findings: {findings}. Samples: {samples}. Nodes: {}.", nodes.len())?;
     }
     Ok(())
+}
+
+/// Reads on another thread than the one that runs `each`.
+fn replay_ahead(path: &Path, each: impl FnMut(Arc<Sample>)) -> Result<(), RecordingError> {
+    let (sender, batches) = std::sync::mpsc::sync_channel(4);
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(move || {
+            let (mut batch, mut rows) = (Vec::new(), 0);
+            let result = recording::replay(path, |sample| {
+                rows += 1 + sample.processes.len();
+                batch.push(sample);
+                if rows >= BATCH_ROWS {
+                    (rows, _) = (0, sender.send(std::mem::take(&mut batch)));
+                }
+            });
+            let _ = sender.send(batch);
+            result
+        });
+        batches.into_iter().flatten().for_each(each);
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }

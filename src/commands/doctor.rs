@@ -13,9 +13,9 @@ use relume_protocol::text::Plain;
 use relume_protocol::units::size;
 use serde::Serialize;
 
-use super::status::table;
 use crate::client::Client;
 use crate::daemon;
+use crate::table::table;
 
 /// Clocks that differ by more than this make the journal hard to read. Nothing else depends on them.
 const NOTABLE_SKEW_SECONDS: f64 = 5.0;

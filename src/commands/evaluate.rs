@@ -8,8 +8,8 @@ use relume_protocol::event::json_line;
 use relume_protocol::text::Plain;
 use serde_json::json;
 
-use super::status::table;
-use super::train::ModelChoice;
+use crate::model_choice::ModelChoice;
+use crate::table::table;
 
 /// Score a model on labelled recordings that it was not fitted to
 #[derive(clap::Args)]

@@ -8,8 +8,8 @@ use relume_analytics::forecast::{Forecaster, Score};
 use relume_analytics::recording::JobLog;
 use relume_protocol::event::json_line;
 
-use super::status::table;
 use crate::daemon::Wrong;
+use crate::table::table;
 
 /// Replay a job log, and forecast each job's runtime from what was known when it was submitted
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
             .map(|(job, it)| (job, it.expected_s.round().max(1.0), it.upper_s.max(it.expected_s).ceil()))
     };
     if let Some(path) = &args.out {
-        super::spare_inputs(path, [&args.log])?;
+        crate::files::spare("--out", path, [&args.log])?;
         // An id holds digits and punctuation, and no quote.
         let cell = |id: &str| if id.contains(',') { format!("\"{id}\"") } else { id.to_owned() };
         let lines: String =

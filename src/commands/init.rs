@@ -8,8 +8,9 @@ use relume_protocol::config::{
     Config, Kafka, Mode, S3, StoreUrl, parse_address, parse_brokers, parse_property_name, parse_topic_prefix,
 };
 
-use super::keys::{KEY, TOKEN, write_new};
+use super::keys::{KEY, TOKEN};
 use crate::daemon::Wrong;
+use crate::files::write_new;
 use crate::narrate;
 
 const CONFIG: &str = "relume.toml";

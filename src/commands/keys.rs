@@ -1,9 +1,8 @@
 //! `relume token` and `relume rotate-key`.
 
-use std::fs::OpenOptions;
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -75,12 +74,6 @@ pub fn parse_user(text: &str) -> Result<u32, String> {
         .or_else(|_| User::find(text.trim()).map(|user| user.uid).map_err(|error| error.to_string()))
 }
 
-pub fn write_new(path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
-    let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
-    file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
-        .with_context(|| format!("cannot write {path:?}"))
-}
-
 pub fn token(args: &TokenArgs, out: &mut impl Write) -> anyhow::Result<()> {
     let key = ClusterKey::load(&Config::load(&args.config)?.key_file)?;
     let (caller, expires) = (
@@ -118,11 +111,8 @@ pub fn rotate(args: &RotateArgs, out: &mut impl Write) -> anyhow::Result<()> {
             return Err(Wrong(format!("the next step for {path:?} is `relume rotate-key {due}`")).into());
         }
     };
-    let (old, draft) = (path.metadata()?, path.with_extension("draft"));
-    let _ = std::fs::remove_file(&draft);
-    write_new(&draft, old.mode() & 0o770, &key.to_text())?;
-    std::os::unix::fs::chown(&draft, Some(old.uid()), Some(old.gid()))
-        .and_then(|()| std::fs::rename(&draft, path))
+    let old = path.metadata()?;
+    crate::files::replace(path, old.mode() & 0o770, Some((old.uid(), old.gid())), key.to_text().as_bytes())
         .with_context(|| format!("cannot replace {path:?}"))?;
     Ok(writeln!(
         out,

@@ -23,25 +23,10 @@ pub mod submit;
 pub mod top;
 pub mod train;
 
-use std::path::{Path, PathBuf};
-
-use crate::daemon::Wrong;
-
 /// Reads a number from 0 to 1.
 fn parse_share(text: &str) -> Result<f64, String> {
     text.parse()
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or_else(|| "give a share from 0 to 1".into())
-}
-
-/// Refuses an `--out` that is one of the command's inputs.
-fn spare_inputs<'a>(out: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<(), Wrong> {
-    let is_out = |input: &&PathBuf| {
-        input.canonicalize().is_ok_and(|input| out.canonicalize().is_ok_and(|out| out == input))
-    };
-    inputs
-        .into_iter()
-        .find(is_out)
-        .map_or(Ok(()), |input| Err(Wrong(format!("--out would replace {input:?}; name another file"))))
 }

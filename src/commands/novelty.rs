@@ -47,7 +47,7 @@ struct Peak {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    super::spare_inputs(&args.out, [&args.baseline, &args.table])?;
+    crate::files::spare("--out", &args.out, [&args.baseline, &args.table])?;
     let baseline = read_baseline(&args.baseline)?;
     let mut novelty =
         Novelty::fit(&baseline.rows).map_err(|error| Wrong(format!("{:?}: {error}", args.baseline)))?;

@@ -8,6 +8,7 @@ use relume_protocol::text::Plain;
 use crate::client::Client;
 use crate::local_jobs;
 use crate::source::Source;
+use crate::table::table;
 
 /// Show what is running and what is at risk: a collector's view, or this user's local jobs
 #[derive(clap::Args)]
@@ -78,19 +79,4 @@ fn job_row(job: &JobStatus) -> [String; 10] {
         job.last_checkpoint(Timestamp::now()),
     ]
     .map(|cell| Plain(cell).to_string())
-}
-
-pub fn table(
-    out: &mut impl Write,
-    header: impl IntoIterator<Item: Into<String>>,
-    rows: impl Iterator<Item: IntoIterator<Item = String>>,
-) -> std::io::Result<()> {
-    let header: Vec<String> = header.into_iter().map(Into::into).collect();
-    let rows: Vec<Vec<String>> = std::iter::once(header).chain(rows.map(Vec::from_iter)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
-    rows.iter().try_for_each(|row| {
-        let line: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        writeln!(out, "{}", line.trim_end())
-    })
 }

@@ -3,26 +3,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use relume_analytics::features::View;
-use relume_analytics::model::{self, Examples, Model};
+use relume_analytics::model::{self, Examples};
 use relume_analytics::recording::labelled_runs;
 use relume_protocol::event::json_line;
 use serde_json::json;
 
-use super::status::table;
 use crate::daemon::Wrong;
-
-#[derive(clap::Args)]
-pub struct ModelChoice {
-    /// A model from `relume train` [default: the one built in]
-    #[arg(long, value_name = "FILE")]
-    pub model: Option<PathBuf>,
-}
-
-impl ModelChoice {
-    pub fn load(&self) -> anyhow::Result<Model> {
-        Ok(self.model.as_deref().map_or_else(|| Ok(Model::shipped()), Model::load)?)
-    }
-}
+use crate::table::table;
 
 /// Fit a model to labelled recordings
 #[derive(clap::Args)]
@@ -43,6 +30,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
+    crate::files::spare("--out", &args.out, args.data.iter().chain(&args.table))?;
+    let replace = |path: &Path, bytes: &[u8]| {
+        crate::files::replace(path, 0o666, None, bytes)
+            .with_context(|| Wrong(format!("cannot write {path:?}")))
+    };
     let mut runs = Vec::new();
     let bar = crate::progress::bar("Reading and fitting", args.data.len() as u64 + 1);
     for path in &args.data {
@@ -79,11 +71,4 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         ]
     });
     Ok(table(out, ["FOREST", "FINDS", "FAULT WINDOWS", "HEALTHY WINDOWS", "FITTED"], rows)?)
-}
-
-/// The old file stays until the new one is whole.
-fn replace(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
-    let draft = path.with_added_extension("draft");
-    let written = std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(draft, path));
-    written.with_context(|| Wrong(format!("cannot write {path:?}")))
 }

@@ -25,7 +25,10 @@ fn a_log_is_forecast_and_each_simulator_prints_a_table_and_writes_a_chart() {
             && rows.lines().nth(40).unwrap().starts_with("40,600,"),
         "{rows}"
     );
-    assert!(scene.complaint("forecast jobs.txt --out jobs.txt", 2).contains("would replace"));
+    for command in ["forecast jobs.txt --out", "simulate deadlines jobs.txt --chart", "train jobs.txt --out"]
+    {
+        assert!(scene.complaint(&format!("{command} jobs.txt"), 2).contains("would replace"), "{command}");
+    }
 
     scene.write("failures.csv", "Node failures\nNode;Time\na;2026-01-01 00:00\n\nb;2026-01-01 10:00\n");
     let json = scene.stdout(

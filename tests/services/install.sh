@@ -13,11 +13,11 @@ as_root=()
 missing=()
 for pair in lmp:lammps mpirun:openmpi-bin java:default-jre-headless mvn:maven shellcheck:shellcheck \
     gmx:gromacs munged:munge slurmctld:slurmctld slurmd:slurmd sbatch:slurm-client \
-    ip:iproute2 openssl:openssl pkg-config:pkg-config chromium:chromium chromedriver:chromium-driver systemd-analyze:systemd; do
+    pidstat:sysstat /usr/bin/time:time ip:iproute2 openssl:openssl pkg-config:pkg-config chromium:chromium chromedriver:chromium-driver systemd-analyze:systemd; do
     PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
 pkg-config --exists openssl 2> /dev/null || missing+=(libssl-dev)
-if ((${#missing[@]})) || [ ! -x "$cache/bin/amtool" ]; then
+if ((${#missing[@]})) || [ ! -x "$cache/bin/prometheus-process-exporter" ]; then
     "${as_root[@]}" apt-get update -qq >&2
 fi
 if ((${#missing[@]})); then
@@ -25,11 +25,11 @@ if ((${#missing[@]})); then
 fi
 
 # Unpacked, because installing their packages would start the servers.
-if [ ! -x "$cache/bin/amtool" ]; then
+if [ ! -x "$cache/bin/prometheus-process-exporter" ]; then
     unpacked=$(mktemp -d)
-    (cd "$unpacked" && apt-get download -qq -o APT::Sandbox::User=root prometheus prometheus-alertmanager) >&2
+    (cd "$unpacked" && apt-get download -qq -o APT::Sandbox::User=root prometheus prometheus-{alertmanager,process-exporter}) >&2
     for package in "$unpacked"/*.deb; do dpkg-deb -x "$package" "$cache/debian"; done
-    ln -sf "$cache"/debian/usr/bin/{prometheus,promtool,prometheus-alertmanager,amtool} "$cache/bin"
+    ln -sf "$cache"/debian/usr/bin/{prometheus,promtool,prometheus-alertmanager,amtool,prometheus-process-exporter} "$cache/bin"
     rm -rf "$unpacked"
 fi
 # Alertmanager looks for its templates nowhere else.

@@ -16,7 +16,7 @@ use rustix::thread::UnshareFlags;
 
 use super::grown;
 use crate::checkpoint::formats::criu::{MANIFEST, Manifest};
-use crate::runner::family::Member;
+use crate::process::Member;
 use crate::sampler::procfs::{Proc, number, words};
 
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];

@@ -11,7 +11,7 @@ use relume_protocol::job_file::DUMP_PREFIX;
 
 use super::{MARK, cradle};
 use crate::checkpoint::formats::criu::{MANIFEST, Manifest, VERSION};
-use crate::runner::family::with_descendants;
+use crate::process::with_descendants;
 
 /// The newest, and one to fall back on.
 const KEPT: usize = 2;

@@ -70,10 +70,10 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Distributions keep it where a user's PATH does not lead.
-fn program() -> Command {
+/// Distributions keep it where a user's PATH does not lead. `path` stands for this process's own.
+fn program(path: Option<&String>) -> Command {
     let mut command = Command::new("criu");
-    let mut path = std::env::var_os("PATH").unwrap_or_default();
+    let mut path = path.map(Into::into).or_else(|| std::env::var_os("PATH")).unwrap_or_default();
     path.push(":/usr/local/sbin:/usr/sbin");
     command.env("PATH", path).stdin(Stdio::null());
     command
@@ -81,7 +81,7 @@ fn program() -> Command {
 
 /// Runs `criu VERB` on a folder of images, with its log in `work`.
 fn run(verb: &str, images: &Path, work: &Path, adapt: impl FnOnce(&mut Command)) -> io::Result<()> {
-    let mut command = program();
+    let mut command = program(None);
     command.arg(verb).arg("--images-dir").arg(images).arg("--work-dir").arg(work).args(["--log-file", "log"]);
     // The cgroups are the batch system's, and locking the network would need the host's firewall.
     command.args(["--manage-cgroups=ignore", "--network-lock", "skip", "--tcp-established", "--file-locks"]);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use relume_protocol::job_file::DUMP_PREFIX;
 
 use super::{attempt_command, cradle, dump_command, is_root};
-use crate::runner::family::with_descendants;
+use crate::process::with_descendants;
 
 /// The first with `--unprivileged` and `--network-lock skip`.
 const OLDEST: (u32, u32) = (3, 19);
@@ -19,8 +19,7 @@ type Environment<'a> = Option<&'a BTreeMap<String, String>>;
 
 /// CRIU's version, or the cause and the remedy. `environment` is the job's, if it has its own.
 pub fn trial(environment: Environment) -> Result<String, String> {
-    let mut asking = super::program();
-    asking.envs(environment.and_then(|it| it.get("PATH")).map(|path| ("PATH", format!("{path}:/usr/sbin"))));
+    let mut asking = super::program(environment.and_then(|it| it.get("PATH")));
     let version = match asking.arg("--version").output() {
         Ok(output) => usable(&String::from_utf8_lossy(&output.stdout))?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

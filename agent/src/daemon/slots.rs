@@ -22,7 +22,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 
 use super::{AgentError, Node, Site};
-use crate::runner::family;
+use crate::runner::orphans;
 use crate::runner::placed::{Assignment, NO_STORE_STATUS, PLACEMENT_VARIABLE, SUBCOMMAND, placement_mark};
 use crate::sampler::procfs::Proc;
 use crate::socket::Address;
@@ -226,7 +226,7 @@ fn pid_space() -> (String, PathBuf) {
 
 /// Nothing fences the processes of a runner that is gone, so they end before the job may start again.
 fn end_orphans(uid: u32, job: &JobId, placement: u32) {
-    while family::end_orphans(uid, PLACEMENT_VARIABLE, &placement_mark(job, placement)).is_err() {
+    while orphans::end(uid, PLACEMENT_VARIABLE, &placement_mark(job, placement)).is_err() {
         tracing::warn!(%job, "a process that its runner left behind outlives KILL");
     }
 }

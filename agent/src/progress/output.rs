@@ -60,7 +60,7 @@ impl Output {
     ) -> io::Result<OwnedFd> {
         let (ours, theirs) = match as_terminal.then(|| terminal(sink)) {
             Some(Ok(ends)) => ends,
-            _ => rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?,
+            _ => io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))?,
         };
         rustix::io::ioctl_fionbio(&ours, true)?;
         let finish = Wake::new()?;

@@ -10,10 +10,11 @@ use relume_protocol::event::{JobRef, Reason};
 use relume_protocol::job_file::{Format, Job, Request, RequestBy};
 use relume_protocol::signal;
 
-use super::family::{Family, Member};
+use super::family::Family;
 use super::steps::{self, Steps};
 use crate::checkpoint::formats;
 use crate::criu;
+use crate::process::Member;
 use crate::progress::log::Log;
 use crate::progress::notify::{Notice, Socket};
 use crate::progress::output::{Channel, Output};

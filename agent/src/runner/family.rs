@@ -9,29 +9,15 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use relume_protocol::job_file::Target;
 use relume_protocol::sample::ProcessKey;
-use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal};
 
 use super::steps::is_srun;
 use crate::checkpoint::FileId;
+use crate::process::{Member, PATIENCE, descendants, everyone, marked};
 use crate::sampler::environ::{self, Environs};
-use crate::sampler::procfs::{Proc, Stat, fields};
-
-/// How long a read of environments may take.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-/// How long the processes of a killed runner's attempt may take to die.
-const ORPHANS_WITHIN: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Debug)]
-pub struct Member {
-    pub pid: u32,
-    pub stat: Stat,
-}
+use crate::sampler::procfs::{Proc, Stat};
 
 #[derive(Clone, Default)]
 pub struct Family(Arc<Mutex<Known>>);
@@ -42,33 +28,6 @@ struct Known {
     /// Pids with their inodes in /proc. No process becomes our descendant later, so these are not read again.
     outsiders: HashSet<(u32, u64)>,
     tasks: HashSet<ProcessKey>,
-}
-
-fn everyone() -> Vec<Member> {
-    let mut proc = Proc::host();
-    proc.numbered("").into_iter().filter_map(|pid| Some(Member { pid, stat: proc.stat(pid)? })).collect()
-}
-
-/// Takes the descendants of `parents` out of `children`, parents first.
-fn descendants(children: &mut HashMap<u32, Vec<Member>>, mut parents: Vec<u32>) -> Vec<Member> {
-    let mut found = Vec::new();
-    while let Some(parent) = parents.pop() {
-        let below = children.remove(&parent).unwrap_or_default();
-        parents.extend(below.iter().map(|member| member.pid));
-        found.extend(below);
-    }
-    found
-}
-
-/// These processes and all that descend from them, parents first.
-pub fn with_descendants(mut members: Vec<Member>) -> Vec<Member> {
-    let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
-    let roots: Vec<u32> = members.iter().map(|member| member.pid).collect();
-    for member in everyone().into_iter().filter(|member| !roots.contains(&member.pid)) {
-        children.entry(member.stat.parent).or_default().push(member);
-    }
-    members.extend(descendants(&mut children, roots));
-    members
 }
 
 impl Family {
@@ -180,87 +139,5 @@ impl Family {
         let rank = |pid| ranks.get(&pid).copied().flatten();
         members.retain(|member| rank(member.pid).is_some() && rank(member.pid) != rank(member.stat.parent));
         members
-    }
-}
-
-/// Kills what a runner left behind when it was killed: the user's processes that have this variable. Fails with the
-/// pid of one that does not end.
-pub fn end_orphans(uid: u32, name: &'static str, value: &str) -> Result<(), u32> {
-    let deadline = Instant::now() + ORPHANS_WITHIN;
-    let mut orphans = orphans(uid, name, value);
-    if !orphans.is_empty() {
-        tracing::warn!("ending {} processes that a killed run of this job left behind", orphans.len());
-    }
-    while let Some(first) = orphans.first() {
-        if Instant::now() > deadline {
-            return Err(first.pid);
-        }
-        orphans.iter().for_each(|orphan| orphan.signal(libc::SIGKILL));
-        std::thread::sleep(Duration::from_millis(20));
-        orphans = self::orphans(uid, name, value);
-    }
-    Ok(())
-}
-
-fn orphans(uid: u32, name: &'static str, value: &str) -> Vec<Member> {
-    // A process that CRIU restored has the variables of its first attempt, and its cradle those of this one.
-    let mut members = with_descendants(marked(everyone(), uid, name, value));
-    members.retain(|member| member.is_of(uid) && member.stat.state != b'Z');
-    members
-}
-
-fn marked(mut members: Vec<Member>, uid: u32, name: &'static str, value: &str) -> Vec<Member> {
-    members.retain(|member| member.is_of(uid));
-    let value = value.to_owned();
-    let is_the_jobs = move |text: &[u8]| environ::variable(text, name) == Some(value.as_bytes());
-    let answers =
-        Environs::new(Proc::host().root()).ask_all(members.iter().map(|m| m.pid), PATIENCE, is_the_jobs);
-    members.retain(|member| answers.contains(&(member.pid, true)));
-    members
-}
-
-impl Member {
-    fn key(&self) -> ProcessKey {
-        (self.pid, self.stat.start_ticks)
-    }
-
-    /// Whether it is this user's, and not the caller.
-    fn is_of(&self, uid: u32) -> bool {
-        let folder = std::fs::metadata(format!("/proc/{}", self.pid));
-        self.pid != std::process::id() && folder.is_ok_and(|folder| folder.uid() == uid)
-    }
-
-    /// Whether the process catches the signal, or blocks it as one does to wait for it.
-    pub fn handles(&self, signal: i32) -> bool {
-        let mut proc = Proc::host();
-        let status = proc.read(&format!("{}/status", self.pid)).unwrap_or_default();
-        let mask = |word: &[u8]| u128::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
-        let [caught, blocked] =
-            fields(status, ["SigCgt:", "SigBlk:"]).map(|word| word.and_then(mask).unwrap_or(0));
-        // A shell blocks every signal for a moment around a fork, which says nothing of what it handles.
-        let blocks_everything = blocked.count_ones() > 28;
-        (caught | if blocks_everything { 0 } else { blocked }) >> (signal - 1) & 1 == 1
-    }
-
-    /// Signals this very process, and never another that has taken its pid since.
-    pub fn signal(&self, signal: i32) {
-        let (Some(pid), Some(signal)) = (Pid::from_raw(self.pid as i32), Signal::from_named_raw(signal))
-        else {
-            return;
-        };
-        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty());
-        if Proc::host().stat(self.pid).is_none_or(|stat| stat.start_ticks != self.stat.start_ticks) {
-            return;
-        }
-        let sent = match pidfd {
-            Ok(pidfd) => rustix::process::pidfd_send_signal(pidfd, signal),
-            // Kernels before 5.3, and sandboxes that forbid the call.
-            Err(_) => rustix::process::kill_process(pid, signal),
-        };
-        if let Err(error) = sent
-            && error != Errno::SRCH
-        {
-            tracing::debug!(pid = self.pid, %error, "cannot signal a process");
-        }
     }
 }

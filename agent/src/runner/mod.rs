@@ -8,6 +8,7 @@ pub mod journal;
 mod keeper;
 pub mod life;
 mod link;
+pub(crate) mod orphans;
 pub mod placed;
 mod recorder;
 pub mod rehearsal;
@@ -159,7 +160,7 @@ impl Runner {
         }
         if let Some(id) = own_id.as_ref().filter(|_| past.outcome.is_none()) {
             // One owner: what is left of the last attempt ends before the next begins.
-            family::end_orphans(uid, "RELUME_JOB_ID", id.as_str()).map_err(RunnerError::Orphan)?;
+            orphans::end(uid, "RELUME_JOB_ID", id.as_str()).map_err(RunnerError::Orphan)?;
         }
         if has_finished && tracker.is_some() && *begin == Begin::Resume {
             tracing::warn!(

@@ -257,6 +257,6 @@ pub fn rehearse(
 
 /// The runner ends the attempt's other processes as it would after any crash.
 fn kill(pid: u32) -> io::Result<()> {
-    let pid = rustix::process::Pid::from_raw(pid as i32).ok_or(io::ErrorKind::NotFound)?;
-    Ok(rustix::process::kill_process(pid, rustix::process::Signal::KILL)?)
+    let member = crate::process::Member::of(pid).ok_or(io::ErrorKind::NotFound)?;
+    Ok(crate::process::send(member.key(), libc::SIGKILL)?)
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use relume_protocol::event::JobRef;
 
 use super::clerk::Ask;
-use super::family::{Family, Member};
+use super::family::Family;
+use crate::process::Member;
 
 /// It marks an attempt's tasks. `srun` passes on a name that begins so even under `--export=NONE`.
 pub const MARK: &str = "SLURM_RELUME_ATTEMPT";

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Client;
-use super::view::{Fate, JobView, steps_from, value};
+use super::view::{Fate, JobView, is_closed, steps_from, value};
 use crate::runner::family::Family;
 
 #[derive(Clone)]
@@ -96,9 +96,7 @@ impl Allocation {
         let partition = view.text("Partition").unwrap_or_default();
         let nodes = self.client.ask(&["sinfo", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
         let is_usable = |(name, state): &(&str, &str)| {
-            !excluded.contains(*name)
-                && !state.ends_with('*')
-                && !["down", "drain", "fail", "inval"].iter().any(|bad| state.starts_with(bad))
+            !excluded.contains(*name) && !state.ends_with('*') && !is_closed(state)
         };
         let usable: Vec<_> =
             nodes.lines().filter_map(|line| line.split_once(' ')).filter(is_usable).collect();

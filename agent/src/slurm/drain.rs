@@ -13,7 +13,7 @@ use relume_protocol::id::NodeName;
 use relume_protocol::text::Plain;
 
 use super::Client;
-use crate::sampler::procfs::Proc;
+use super::view::is_closed;
 
 const OURS: &str = "relume: ";
 /// The controller repeats its wish every second.
@@ -64,8 +64,7 @@ impl Listed {
     fn parse(printed: &str) -> Option<Self> {
         let mut fields = printed.lines().find(|line| line.contains('|'))?.splitn(3, '|');
         let (name, state, reason) = (fields.next()?, fields.next()?, fields.next()?);
-        let is_closed = ["drain", "down", "fail", "inval"].iter().any(|word| state.starts_with(word));
-        Some(Self { name: name.to_owned(), closed_for: is_closed.then(|| reason.trim().to_owned()) })
+        Some(Self { name: name.to_owned(), closed_for: is_closed(state).then(|| reason.trim().to_owned()) })
     }
 }
 
@@ -137,8 +136,7 @@ impl Worker {
 }
 
 fn has_slurmd() -> bool {
-    let mut proc = Proc::host();
-    proc.numbered("").into_iter().any(|pid| proc.stat(pid).is_some_and(|stat| stat.name == "slurmd"))
+    crate::process::everyone().iter().any(|process| process.stat.name == "slurmd")
 }
 
 #[cfg(test)]

@@ -81,6 +81,11 @@ pub fn steps_from<'a>(printed: &'a str, host: &'a str) -> impl Iterator<Item = (
     })
 }
 
+/// Whether a node in this state, as `sinfo` prints it, takes no jobs.
+pub fn is_closed(state: &str) -> bool {
+    ["down", "drain", "fail", "inval"].iter().any(|word| state.starts_with(word))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -186,11 +186,6 @@ impl<N: Ord> Hazard<N> {
             self.sizes.iter().map(|(nodes, &count)| f64::from(count) * (1.0 - spared.powi(nodes - 1))).sum();
         beginning_here + self.site_rate(now) * spared * spreading / (self.incidents.len() + 1) as f64
     }
-
-    /// How many incidents it has learned from.
-    pub fn incidents(&self) -> usize {
-        self.incidents.len()
-    }
 }
 
 #[cfg(test)]

@@ -56,7 +56,8 @@ impl<T: NativeType> Cells<T> {
             return None;
         }
         self.pad(rows);
-        let array = PrimitiveArray::from_slice(&self.values).with_validity(std::mem::take(&mut self.known).into());
+        let array =
+            PrimitiveArray::from_slice(&self.values).with_validity(std::mem::take(&mut self.known).into());
         self.values.clear();
         Some(array)
     }
@@ -105,7 +106,11 @@ pub fn numbers<R, N: Into<Option<u64>>>(name: &'static str, rows: &[R], value: i
     cells.take(name, rows.len())
 }
 
-pub fn texts<'a, R, T: Into<Option<&'a str>>>(name: &'static str, rows: &'a [R], value: impl Fn(&'a R) -> T) -> Column {
+pub fn texts<'a, R, T: Into<Option<&'a str>>>(
+    name: &'static str,
+    rows: &'a [R],
+    value: impl Fn(&'a R) -> T,
+) -> Column {
     let mut cells = Texts::default();
     cells.put(0, rows.iter().map(|row| value(row).into()));
     cells.take(name, rows.len())

@@ -13,9 +13,9 @@ use polars_parquet::parquet::CowBuffer;
 use polars_parquet::parquet::encoding::hybrid_rle::Encoder;
 use polars_parquet::parquet::page::{DataPage, DataPageHeader, DataPageHeaderV1};
 use polars_parquet::write::{
-    CompressedPage, CompressionOptions, Descriptor, DynIter, DynStreamingIterator, Encoding, FileWriter, Page,
-    StatisticsOptions, Version, WriteOptions, ZstdLevel, array_to_columns, compress, fallible_streaming_iterator,
-    to_parquet_leaves, to_parquet_type,
+    CompressedPage, CompressionOptions, Descriptor, DynIter, DynStreamingIterator, Encoding, FileWriter,
+    Page, StatisticsOptions, Version, WriteOptions, ZstdLevel, array_to_columns, compress,
+    fallible_streaming_iterator, to_parquet_leaves, to_parquet_type,
 };
 
 use super::column::Column;
@@ -36,10 +36,13 @@ pub fn write(path: &Path, rows: usize, columns: impl Iterator<Item = Column>) ->
     }
     let draft = path.with_extension("draft");
     fs::create_dir_all(path.parent().unwrap_or(path))?;
-    let mut writer = FileWriter::try_new(BufWriter::new(File::create(&draft)?), fields.into_iter().collect(), options)?;
+    let mut writer =
+        FileWriter::try_new(BufWriter::new(File::create(&draft)?), fields.into_iter().collect(), options)?;
     if rows > 0 {
         let chunks = chunks.iter().map(|pages| {
-            Ok(DynStreamingIterator::new(fallible_streaming_iterator::convert(pages.iter().map(Ok::<_, PolarsError>))))
+            Ok(DynStreamingIterator::new(fallible_streaming_iterator::convert(
+                pages.iter().map(Ok::<_, PolarsError>),
+            )))
         });
         writer.write(rows as u64, DynIter::new(chunks))?;
     }
@@ -50,7 +53,12 @@ pub fn write(path: &Path, rows: usize, columns: impl Iterator<Item = Column>) ->
     Ok(path.ancestors().skip(1).take(2).try_for_each(|folder| File::open(folder)?.sync_all())?)
 }
 
-fn pages(field: &Field, column: Column, rows: usize, options: WriteOptions) -> PolarsResult<Vec<CompressedPage>> {
+fn pages(
+    field: &Field,
+    column: Column,
+    rows: usize,
+    options: WriteOptions,
+) -> PolarsResult<Vec<CompressedPage>> {
     // A query skips files by their times and names.
     let (encoding, statistics) = match column.kind {
         ArrowDataType::UInt64 => (Encoding::DeltaBinaryPacked, StatisticsOptions::empty()),
@@ -59,7 +67,13 @@ fn pages(field: &Field, column: Column, rows: usize, options: WriteOptions) -> P
         _ => (Encoding::Plain, StatisticsOptions::empty()),
     };
     let pages = match column.cells {
-        Some(cells) => array_to_columns(cells, to_parquet_type(field)?, WriteOptions { statistics, ..options }, &[encoding])?.remove(0),
+        Some(cells) => array_to_columns(
+            cells,
+            to_parquet_type(field)?,
+            WriteOptions { statistics, ..options },
+            &[encoding],
+        )?
+        .remove(0),
         None => DynIter::new(std::iter::once(page_of_nulls(field, rows))),
     };
     pages.map(|page| Ok(compress(page?, Vec::new(), options.compression)?)).collect()

@@ -51,8 +51,14 @@ impl ProcessRows {
     pub fn renumber(&mut self, new: impl Fn(usize) -> Option<usize>) {
         let kept: Vec<bool> = self.samples.iter().map(|&sample| new(sample).is_some()).collect();
         self.samples = self.samples.iter().filter_map(|&sample| new(sample)).collect();
-        self.ended = self.ended.iter().zip(&kept).filter_map(|(&has_ended, is_kept)| is_kept.then_some(has_ended)).collect();
-        let numbers = [&mut self.pid, &mut self.start_ticks, &mut self.parent, &mut self.rank, &mut self.slurm_job];
+        self.ended = self
+            .ended
+            .iter()
+            .zip(&kept)
+            .filter_map(|(&has_ended, is_kept)| is_kept.then_some(has_ended))
+            .collect();
+        let numbers =
+            [&mut self.pid, &mut self.start_ticks, &mut self.parent, &mut self.rank, &mut self.slurm_job];
         numbers.into_iter().chain(&mut self.counters).for_each(|cells| cells.retain(&kept));
         for texts in [&mut self.name, &mut self.job_id, &mut self.container, &mut self.pod, &mut self.state] {
             texts.keys.retain(&kept);

@@ -60,6 +60,7 @@ struct Table {
 }
 
 type Read<T> = Result<T, HistoryError>;
+type Processes = Read<Vec<Process>>;
 type Cells<T> = Read<Vec<Option<T>>>;
 
 impl Table {
@@ -152,7 +153,7 @@ impl Table {
 
     /// Returns a function that gives a sample's processes from those of its node's sample before. It is for each sample
     /// in turn. A node's first in the segment has a row for every process, and only shares identities with the one before.
-    fn processes(&self) -> Read<impl FnMut(u64, &[Process], bool) -> Read<Vec<Process>>> {
+    fn processes(&self) -> Read<impl FnMut(u64, &[Process], bool) -> Processes> {
         let [sample, pid, start, parent, rank, slurm_job] =
             self.several(["sample", "pid", "start_ticks", "parent", "rank", "slurm_job"])?;
         let (name, job, state) = (self.texts("name")?, self.texts("job_id")?, self.texts("state")?);
@@ -212,7 +213,11 @@ impl Table {
             );
             for row in changed {
                 let pid = |process: &Process| Some(u64::from(process.identity.pid));
-                now.extend(std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row])).filter(|_| !is_first).cloned());
+                now.extend(
+                    std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row]))
+                        .filter(|_| !is_first)
+                        .cloned(),
+                );
                 let new = process(row, earlier.next_if(|old| pid(old) == pids[row]));
                 now.push(
                     new.filter(|_| now.last().is_none_or(|last| pid(last) < pids[row]))

@@ -14,6 +14,8 @@ use super::process_rows::ProcessRows;
 use super::retention::Retention;
 use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, parquet, segments};
 
+const SEGMENT_ROWS: usize = 250_000;
+
 /// Collects samples, and writes them as segments.
 pub struct Writer {
     folder: PathBuf,
@@ -97,6 +99,11 @@ impl Writer {
         self.open.samples.len() + self.processes.samples.len() + self.open.jobs.len()
     }
 
+    /// Whether it holds so much in memory that it should be flushed early.
+    pub fn is_full(&self) -> bool {
+        self.rows() >= SEGMENT_ROWS
+    }
+
     /// Writes what was pushed, under the day of `now`. It is dropped from memory even if that fails.
     pub fn flush(&mut self, now: Timestamp) -> Result<(), HistoryError> {
         let segment = std::mem::take(&mut self.open);
@@ -110,10 +117,11 @@ impl Writer {
             parquet::write(&path, rows, columns).map_err(HistoryError::at(&path))
         };
         let (rows, heads) = (self.processes.samples.len(), segment.heads(&self.processes.samples));
-        let written = write(PROCESSES, rows, &mut heads.into_iter().chain(self.processes.take_columns())).and_then(|()| {
-            let mut tables = segment.gpus().into_iter().chain([segment.jobs(), segment.nodes()]);
-            tables.try_for_each(|(table, rows, columns)| write(table, rows, &mut columns.into_iter()))
-        });
+        let written = write(PROCESSES, rows, &mut heads.into_iter().chain(self.processes.take_columns()))
+            .and_then(|()| {
+                let mut tables = segment.gpus().into_iter().chain([segment.jobs(), segment.nodes()]);
+                tables.try_for_each(|(table, rows, columns)| write(table, rows, &mut columns.into_iter()))
+            });
         match written {
             Ok(()) => self.retention.add(name),
             Err(_) => {

@@ -40,7 +40,7 @@ impl DecimalMark {
 
 /// Such as `54,117` or `1 234.5`, which is meant as a number, and is no name.
 fn is_grouped(text: &str) -> bool {
-    let mut groups = text.trim_start_matches('-').split([',', '.', ' ', '\'', '\u{a0}', '\u{202f}']);
+    let mut groups = text.trim_start_matches('-').split(super::row::THOUSANDS);
     groups.clone().all(|group| group.parse::<u64>().is_ok())
         && groups.nth(1).is_some_and(|group| group.len() == 3)
         && text.matches('.').count() != 3

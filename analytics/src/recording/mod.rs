@@ -6,6 +6,7 @@ mod job_log;
 mod labels;
 mod ldms;
 pub mod metrics;
+mod row;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;

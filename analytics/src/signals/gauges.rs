@@ -31,9 +31,8 @@ pub enum Gauge {
     /// What other processes asked of storage.
     OthersDisk,
     Refaults,
-    /// Shares of the time, like the next two.
+    /// A share of the time, like the next.
     DiskBusy,
-    IoPressure,
     MemoryPressure,
     /// The share of its memory limit that is in use, with the page cache.
     Full,
@@ -101,7 +100,6 @@ fn shared_by_all(signals: &Signals) -> Gauges {
     let mut gauges = Gauges::default();
     let share = |counter| signals.node_rate(counter).map(|micros| (micros / 1e6).min(1.0));
     gauges.set(Gauge::DiskBusy, share(N::DiskBusyMicros));
-    gauges.set(Gauge::IoPressure, share(N::PressureIoSomeMicros));
     gauges.set(Gauge::MemoryPressure, share(N::PressureMemorySomeMicros));
     gauges.set(Gauge::Refaults, signals.node_rate(N::RefaultBytes));
     // A node with memory to spare reads evicted files again too, when it comes back to them.

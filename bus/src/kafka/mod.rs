@@ -98,12 +98,11 @@ pub fn create_topics(settings: &config::Kafka, topics: &[Topic]) -> Result<(), B
     });
     let topics: Vec<_> = topics.collect();
     let options = AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE));
-    let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(|e| fault(settings, e))?;
     // An admin client that is never polled hears of no wrong password, so a producer is asked for the cause.
     let explain = |error| {
         Kafka::new(settings).and_then(|kafka| kafka.check()).err().unwrap_or_else(|| fault(settings, error))
     };
-    for result in runtime.block_on(admin.create_topics(&topics, &options)).map_err(explain)? {
+    for result in futures::executor::block_on(admin.create_topics(&topics, &options)).map_err(explain)? {
         match result {
             Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
             Err((topic, code)) => return Err(fault(settings, format!("cannot create {topic}: {code}"))),

@@ -41,13 +41,7 @@ pub fn slots_of(job: &Job) -> u32 {
 impl Controller {
     pub(super) fn count_vacancies(&mut self) {
         let now = self.now.monotonic;
-        let mut used: HashMap<&NodeName, u32> = HashMap::new();
-        for job in self.roster.jobs.values() {
-            let reserved = job.departing().and_then(|action| action.to.as_ref());
-            for node in job.live_placement().map(|placement| &placement.node).into_iter().chain(reserved) {
-                *used.entry(node).or_default() += slots_of(job);
-            }
-        }
+        let used = self.roster.slots_used();
         let mut findings: HashMap<&NodeName, usize> = HashMap::new();
         let mut faulty = HashSet::new();
         for event in self.roster.findings.values() {

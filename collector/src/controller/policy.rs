@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use relume_analytics::diagnoser::{Assessment, CONFIDENT, Harm, LOWEST_BRINK, Symptom};
+use relume_analytics::diagnoser::{Assessment, CONFIDENT, Harm, LOWEST_BRINK, Symptom, leak_margin};
 use relume_protocol::event::{ActionKind, Allows, FindingKind, Reason};
-use relume_protocol::units::span;
+use relume_protocol::units::{percent, span};
 
 /// Memory use above this share of the limit leaves no margin, whatever the rate.
 const BRINK: f64 = 0.95;
@@ -36,7 +36,7 @@ fn hindrance(harm: Harm) -> Option<(Reason, f64, String)> {
             return Some((
                 Reason::CpuContention,
                 share,
-                format!("it waits for a CPU {:.0}% of the time", 100.0 * share),
+                format!("it waits for a CPU {} of the time", percent(share)),
             ));
         }
         Harm::Hindered { kind, share } => (kind, share),
@@ -50,7 +50,7 @@ fn hindrance(harm: Harm) -> Option<(Reason, f64, String)> {
         FindingKind::Straggler => (Reason::Straggler, "one slow rank"),
         _ => return None,
     };
-    Some((reason, share, format!("it loses {:.0}% of its time to {cause}", 100.0 * share)))
+    Some((reason, share, format!("it loses {} of its time to {cause}", percent(share))))
 }
 
 fn for_gpu(action: ActionKind, job: &Assessment) -> Proposal {
@@ -100,7 +100,7 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
             let uncounted_share =
                 job.memory_bytes.map_or(0.0, |used| used_share * UNCOUNTED_BYTES / used.max(1) as f64);
             let is_at_brink = used_share >= (1.0 - uncounted_share).clamp(LOWEST_BRINK, BRINK);
-            let margin = 5 * interval + Duration::from_secs(1);
+            let margin = leak_margin(interval);
             let lead = saves * save + margin;
             // A save by itself harms nobody, and replaces the guess at its time with a measurement. It comes
             // early enough to leave time for the restart's own.
@@ -112,8 +112,8 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
                     action: if can_measure { ActionKind::Checkpoint } else { ActionKind::Restart },
                     reason: Reason::MemoryLeak,
                     detail: format!(
-                        "its memory is at {:.0}% of its limit with {} to go, and a save {} {}",
-                        100.0 * used_share,
+                        "its memory is at {} of its limit with {} to go, and a save {} {}",
+                        percent(used_share),
                         span(time_left),
                         if job.job.save_time.is_some() { "takes" } else { "may take" },
                         span(save),

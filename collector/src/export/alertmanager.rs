@@ -34,7 +34,7 @@ impl Alertmanagers {
         if let Some(path) = &settings.token_file {
             let token =
                 std::fs::read_to_string(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
-            headers.push(("authorization".into(), format!("Bearer {}", token.trim())));
+            headers.push(("authorization".into(), format!("Bearer {}", crate::token::trimmed(&token))));
         }
         let target = |url: &String| {
             let url =

@@ -39,17 +39,25 @@ pub struct Page<T> {
     next: Option<String>,
 }
 
+/// An item's id and its node.
+type Key<T> = fn(&T) -> (&str, Option<&NodeName>);
+
 impl Paging {
-    fn of<T: Serialize>(&self, items: Vec<T>, key: fn(&T) -> (&str, Option<&NodeName>)) -> Response {
+    fn of<T: Serialize>(&self, items: Vec<T>, key: Key<T>) -> Response {
+        Json(self.page(items, key)).into_response()
+    }
+
+    fn page<T>(&self, items: Vec<T>, key: Key<T>) -> Page<T> {
         let limit = self.limit.unwrap_or(PAGE_ITEMS).clamp(1, PAGE_ITEMS);
         let is_wanted = |item: &T| {
             Some(key(item).0) > self.after.as_deref()
                 && (self.node.is_none() || key(item).1 == self.node.as_ref())
         };
-        let mut items: Vec<_> = items.into_iter().filter(is_wanted).take(limit + 1).collect();
+        let mut items: Vec<_> = items.into_iter().filter(is_wanted).collect();
+        items.sort_by(|a, b| key(a).0.cmp(key(b).0));
         let next = items.get(limit).map(|_| key(&items[limit - 1]).0.to_owned());
         items.truncate(limit);
-        Json(Page { items, next }).into_response()
+        Page { items, next }
     }
 }
 
@@ -135,5 +143,21 @@ impl Api {
             Err(error @ StoryError::Ambiguous(..)) => self.refuse((Refusal::Conflict, error.to_string())),
             Err(error) => failure(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_item_is_on_a_page_whatever_order_they_came_in() {
+        let page = |after: Option<&str>| {
+            let paging = Paging { after: after.map(String::from), limit: Some(1), node: None };
+            let Page { items, next } = paging.page(vec!["u2-a", "u1-slurm-5"], |id| (id, None));
+            (items, next)
+        };
+        assert_eq!(page(None), (vec!["u1-slurm-5"], Some("u1-slurm-5".into())));
+        assert_eq!(page(Some("u1-slurm-5")), (vec!["u2-a"], None));
     }
 }

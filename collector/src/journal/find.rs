@@ -17,9 +17,9 @@ const NODE: &str = "json ->> 'node'";
 const ID: &str = "json ->> 'id'";
 const CAUSE: &str = "coalesce(json ->> 'finding', json ->> 'alert')";
 const TIME: &str = "json ->> 'time'";
-/// What a healthy job says all day.
-const IS_ROUTINE: &str =
-    "(json ->> 'event') IN ('checkpoint_requested', 'checkpoint_completed', 'checkpoint_stored')";
+/// `What::is_routine`, for SQLite. Another list needs another name for its index.
+const IS_ROUTINE: &str = "(json ->> 'event') IN ('checkpoint_requested', 'checkpoint_completed', 'checkpoint_stored', \
+    'interval_chosen', 'end_forecast')";
 /// An action's course takes fewer of its job's entries than this.
 const COURSE_ENTRIES: u32 = 100;
 
@@ -30,7 +30,9 @@ pub(super) fn indexes() -> String {
     };
     let keys =
         [("job_id", JOB_ID), ("job", JOB), ("node", NODE), ("id", ID), ("cause", CAUSE), ("time", TIME)];
-    let notable = format!("CREATE INDEX IF NOT EXISTS notable ON entries ({JOB_ID}) WHERE NOT {IS_ROUTINE};");
+    let notable = format!(
+        "DROP INDEX IF EXISTS notable; CREATE INDEX IF NOT EXISTS unusual ON entries ({JOB_ID}) WHERE NOT {IS_ROUTINE};"
+    );
     keys.into_iter().map(index).chain([notable]).collect()
 }
 

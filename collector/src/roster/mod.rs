@@ -89,6 +89,27 @@ pub fn is_counted(action: &Action) -> bool {
 }
 
 impl Roster {
+    /// The job with this id, or else those with this name.
+    pub fn jobs_called(&self, wanted: &str) -> Vec<&Job> {
+        let by_id = wanted.parse().ok().and_then(|id: JobId| self.jobs.get(&id));
+        by_id.map_or_else(
+            || self.jobs.values().filter(|job| job.about.job == wanted).collect(),
+            |job| vec![job],
+        )
+    }
+
+    /// With those that are reserved for a move.
+    pub fn slots_used(&self) -> HashMap<&NodeName, u32> {
+        let mut used = HashMap::new();
+        for job in self.jobs.values() {
+            let reserved = job.departing().and_then(|action| action.to.as_ref());
+            for node in job.live_placement().map(|placement| &placement.node).into_iter().chain(reserved) {
+                *used.entry(node).or_default() += job.submitted.as_ref().map_or(0, |it| it.slots);
+            }
+        }
+        used
+    }
+
     /// An entry that was seen before, that an even later one of its writer overtook, or that comes from a term or a
     /// placement that is over changes nothing.
     pub fn apply(&mut self, entry: &Entry) -> Result<(), Skipped> {

@@ -4,8 +4,6 @@
 mod watched;
 pub mod words;
 
-use std::collections::HashMap;
-
 use jiff::Timestamp;
 use relume_analytics::diagnoser::Assessment;
 use relume_protocol::config::Mode;
@@ -127,12 +125,7 @@ impl Status {
     pub(crate) fn of_site(controller: &Controller, now: Now) -> Self {
         let Controller { roster, sight, rules, .. } = controller;
         let assessments = sight.assessments(now.monotonic);
-        let mut used: HashMap<&NodeName, u32> = HashMap::new();
-        for (placement, submitted) in
-            roster.jobs.values().filter_map(|job| job.live_placement().zip(job.submitted.as_ref()))
-        {
-            *used.entry(&placement.node).or_default() += submitted.slots;
-        }
+        let used = roster.slots_used();
         let node = |(name, node): (&NodeName, &Node)| {
             let (summary, report) = (sight.summary(now.monotonic, name), sight.report(now.monotonic, name));
             let peers = report.map_or(&[][..], |report| &report.peers);

@@ -73,7 +73,7 @@ impl Story {
             finding.culprit.as_ref().map_or_else(|| "no single process".into(), ToString::to_string),
         );
         if let Some(share) = finding.harm.and_then(|harm| harm.lost_share) {
-            self.say("Harm", format!("the job lost {:.0}% of its time", 100.0 * share));
+            self.say("Harm", format!("the job lost {} of its time", relume_protocol::units::percent(share)));
         }
         if let Some(left) = finding.harm.and_then(|harm| harm.time_left_s) {
             self.say("Harm", format!("memory would have run out in {}", span(seconds(left as f64))));

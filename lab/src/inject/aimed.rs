@@ -5,13 +5,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use relume_agent::process::{self, Member};
 use relume_agent::sampler::cgroup::{self, Cgroups, Group};
 use relume_agent::sampler::perf::Timer;
 use relume_agent::sampler::procfs::Proc;
 use relume_protocol::counters::{ProcessCounter, ProcessCounters};
-use rustix::process::Signal;
 
-use super::undo::{Guardian, Undo, signal};
+use super::undo::{Guardian, Undo};
 use super::{SLICE, Spell, at};
 use crate::strain::{occupy, safe_bytes, work};
 
@@ -26,21 +26,11 @@ const FILL_WITHIN: Duration = Duration::from_secs(300);
 const SHORTEST_PERIOD: Duration = Duration::from_micros(11);
 
 /// The process and its descendants, but for the injector.
-fn family(proc: &mut Proc, root: u32) -> io::Result<Vec<u32>> {
-    proc.stat(root).ok_or_else(|| io::Error::other(format!("there is no process {root}")))?;
-    let parents: Vec<_> =
-        proc.numbered("").into_iter().filter_map(|pid| Some((pid, proc.stat(pid)?.parent))).collect();
-    let (mut family, mut next) = (vec![root], 0);
-    while let Some(&parent) = family.get(next) {
-        family.extend(
-            parents
-                .iter()
-                .filter(|it| it.1 == parent && it.0 != std::process::id() && it.0 != root)
-                .map(|it| it.0),
-        );
-        next += 1;
-    }
-    Ok(family)
+fn family(root: u32) -> io::Result<Vec<u32>> {
+    let root = Member::of(root).ok_or_else(|| io::Error::other(format!("there is no process {root}")))?;
+    let own = process::with_descendants(Member::of(std::process::id()).into_iter().collect());
+    let members = process::with_descendants(vec![root]).into_iter().map(|member| member.pid);
+    Ok(members.filter(|&pid| own.iter().all(|it| it.pid != pid)).collect())
 }
 
 fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
@@ -50,7 +40,7 @@ fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
 
 pub fn throttle(spell: &Spell, pid: u32, cores: f64, guardian: Command) -> io::Result<()> {
     let mut proc = Proc::host();
-    family(&mut proc, pid)?;
+    family(pid)?;
     let lineage = Group::lineage(
         proc.read(&format!("{pid}/cgroup")).unwrap_or_default(),
         cgroup::MOUNT.as_ref(),
@@ -73,14 +63,14 @@ pub fn throttle(spell: &Spell, pid: u32, cores: f64, guardian: Command) -> io::R
     }
     write(&made, "cgroup.procs", pid)?;
     // A descendant may have ended by now.
-    family(&mut proc, pid)?.into_iter().for_each(|member| drop(write(&made, "cgroup.procs", member)));
+    family(pid)?.into_iter().for_each(|member| drop(write(&made, "cgroup.procs", member)));
     spell.wait();
     Ok(())
 }
 
 pub fn squeeze(spell: &mut Spell, pid: u32, leave_bytes: u64) -> io::Result<()> {
     let mut proc = Proc::host();
-    family(&mut proc, pid)?;
+    family(pid)?;
     let limits = Cgroups::new(&mut proc, cgroup::MOUNT.as_ref()).limits(&mut proc, pid);
     let (group, limit) =
         limits.memory.as_ref().filter(|(_, limit)| *limit <= safe_bytes()).ok_or_else(|| {
@@ -128,17 +118,16 @@ pub fn stop(spell: &Spell, pid: u32, guardian: Command) -> io::Result<()> {
     let stat =
         Proc::host().stat(pid).ok_or_else(|| io::Error::other(format!("there is no process {pid}")))?;
     let _guardian = Guardian::start(guardian, &Undo::Continue { pid, start_ticks: stat.start_ticks })?;
-    signal(pid, stat.start_ticks, Signal::STOP)?;
+    process::send((pid, stat.start_ticks), signal_hook::consts::SIGSTOP)?;
     spell.wait();
     Ok(())
 }
 
 pub fn interrupt(spell: &Spell, pid: u32, share: f64) -> io::Result<()> {
     let refused = |error| io::Error::other(format!("cannot put a perf timer on process {pid}: {error}"));
-    let mut proc = Proc::host();
+    let proc = Proc::host();
     let period = interrupt_cost().map_err(refused)?.div_f64(share.max(0.01)).max(SHORTEST_PERIOD);
-    let threads =
-        family(&mut proc, pid)?.into_iter().flat_map(|member| proc.numbered(&format!("{member}/task")));
+    let threads = family(pid)?.into_iter().flat_map(|member| proc.numbered(&format!("{member}/task")));
     let mut timers = Vec::new();
     for thread in threads {
         match Timer::open(thread, period, true) {

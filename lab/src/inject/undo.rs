@@ -6,8 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use relume_agent::sampler::procfs::Proc;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use relume_agent::process;
 use serde::{Deserialize, Serialize};
 
 /// Processes that fork as they are moved leave children behind, which the next round moves.
@@ -44,7 +43,9 @@ pub fn stand_by() -> io::Result<()> {
     }
     match serde_json::from_str(&io::read_to_string(io::stdin())?)? {
         // It may have ended meanwhile.
-        Undo::Continue { pid, start_ticks } => signal(pid, start_ticks, Signal::CONT).or(Ok(())),
+        Undo::Continue { pid, start_ticks } => {
+            process::send((pid, start_ticks), signal_hook::consts::SIGCONT).or(Ok(()))
+        }
         Undo::Cgroup { made, home } => {
             // First, so that a process that cannot be moved back is free all the same. A cgroup has one of the two.
             for (file, unlimited) in [("cpu.max", "max"), ("cpu.cfs_quota_us", "-1")] {
@@ -60,12 +61,4 @@ pub fn stand_by() -> io::Result<()> {
             std::fs::remove_dir(&made).map_err(super::at(&made))
         }
     }
-}
-
-/// Never reaches another process that has taken over the pid.
-pub(super) fn signal(pid: u32, start_ticks: u64, signal: Signal) -> io::Result<()> {
-    let gone = || io::Error::other(format!("process {pid} has ended"));
-    let handle = pidfd_open(Pid::from_raw(pid as i32).ok_or_else(gone)?, PidfdFlags::empty())?;
-    Proc::host().stat(pid).filter(|stat| stat.start_ticks == start_ticks).ok_or_else(gone)?;
-    Ok(pidfd_send_signal(handle, signal)?)
 }

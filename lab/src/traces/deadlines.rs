@@ -7,7 +7,8 @@ use relume_analytics::queue::{self, Room, Running, Waiting};
 use relume_protocol::event::Priority;
 use serde::Serialize;
 
-use super::workload::{Pool, Task, Workload, admit, pop_due, side_by_side};
+use super::pool::{Pool, admit, pop_due, side_by_side};
+use super::workload::{Task, Workload};
 
 const LOOK_AHEAD: usize = 5000;
 

@@ -5,6 +5,7 @@
 
 pub mod checkpoints;
 pub mod deadlines;
+mod pool;
 pub mod replication;
 mod rules;
 #[cfg(test)]

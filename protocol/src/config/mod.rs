@@ -123,12 +123,14 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, SettingsError> {
         let file = SettingsFile::read(path, EXAMPLES)?;
         let mut config: Self = file.parse()?;
-        file.value("listen", Some(&config.listen), parse_address)?;
-        file.value("kafka.brokers", Some(&config.kafka.brokers), parse_brokers)?;
-        file.value("kafka.topic_prefix", Some(&config.kafka.topic_prefix), parse_topic_prefix)?;
-        for address in &config.collectors {
-            file.value("collectors", Some(address), parse_address)?;
-        }
+        let tidy = |key, text: &mut String, parse: fn(&str) -> Result<String, String>| {
+            *text = parse(text).map_err(|problem| file.fault(key, problem))?;
+            Ok::<_, SettingsError>(())
+        };
+        tidy("listen", &mut config.listen, parse_address)?;
+        tidy("kafka.brokers", &mut config.kafka.brokers, parse_brokers)?;
+        tidy("kafka.topic_prefix", &mut config.kafka.topic_prefix, parse_topic_prefix)?;
+        config.collectors.iter_mut().try_for_each(|address| tidy("collectors", address, parse_address))?;
         if config.store.is_none() && !config.replicas.is_empty() {
             return Err(file.fault("store", "`replicas` needs a `store`, which holds the jobs' logs"));
         }

@@ -35,3 +35,11 @@ fn a_store_is_an_absolute_folder_or_a_bucket() {
     }
     assert!(["a", "file://a", "s3://", "gs://b", ""].iter().all(|text| text.parse::<StoreUrl>().is_err()));
 }
+
+#[test]
+fn spaces_around_an_address_are_dropped() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, LEAST.replace("'h:1'", "'h:1 '").replace("'k:1'", "'k:1, l:2'")).unwrap();
+    let config = Config::load(file.path()).unwrap();
+    assert_eq!((config.listen.as_str(), config.kafka.brokers.as_str()), ("h:1", "k:1,l:2"));
+}

@@ -25,8 +25,8 @@ use relume_protocol::config::{Guards, Mode, parse_address};
 use relume_protocol::id::JobId;
 use relume_protocol::units::parse_interval;
 
-use super::train::ModelChoice;
 use crate::daemon::Wrong;
+use crate::model_choice::ModelChoice;
 use crate::witness::Witness;
 use crate::{local_jobs, narrate};
 pub use flags::JobChoice;

@@ -10,7 +10,7 @@ use relume_lab::topology::{self, Shape};
 use relume_protocol::event::json_line;
 
 use super::parse_share;
-use super::status::table;
+use crate::table::table;
 
 /// Try relume's policies on your own traces, and its designs under failures. With no subject, it compares topologies
 #[derive(clap::Args)]
@@ -89,9 +89,9 @@ fn compare(args: &TopologyArgs, json: bool, out: &mut impl Write) -> anyhow::Res
     }
     writeln!(
         out,
-        "{} nodes, {:.0}% of them down; the worst of {} trials.\n",
+        "{} nodes, {} of them down; the worst of {} trials.\n",
         args.nodes,
-        100.0 * args.down,
+        relume_protocol::units::percent(args.down),
         args.trials
     )?;
     let percent = |share: f64| format!("{:.3}%", 100.0 * share);

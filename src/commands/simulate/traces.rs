@@ -14,9 +14,9 @@ use serde_json::json;
 
 use super::chart::{self, Panel};
 use crate::commands::parse_share;
-use crate::commands::status::table;
 use crate::daemon::Wrong;
 use crate::narrate;
+use crate::table::table;
 
 /// A job on all nodes feels every failure, so their number shapes only the first guess at the rate. Counting those in
 /// the trace would look ahead.
@@ -104,6 +104,7 @@ fn number(value: usize) -> (f64, String) {
 
 struct Report<'a, S> {
     subject: &'a str,
+    inputs: &'a [Option<&'a PathBuf>],
     scores: &'a [S],
     name: fn(&S) -> &'static str,
     marked: &'a str,
@@ -140,6 +141,7 @@ impl Common {
         else {
             return Ok(());
         };
+        crate::files::spare("--chart", &path, report.inputs.iter().flatten().copied())?;
         let written = std::fs::write(&path, chart::svg(&names, report.marked, &panels));
         written.with_context(|| Wrong(format!("cannot write the chart {path:?}; choose another --chart")))?;
         narrate::say(format_args!("the chart is in {}", path.display()));
@@ -210,6 +212,7 @@ impl Checkpoints {
         let length = span(seconds(failures[failures.len() - 1].time - failures[0].time));
         let report = Report {
             subject: "checkpoints",
+            inputs: &[Some(&self.failures)],
             scores: &scores,
             name: |it| it.name,
             marked: "adaptive",
@@ -275,6 +278,7 @@ impl Replication {
         let best = replication::best(&scores).map_or("", |score| score.name);
         let report = Report {
             subject: "replication",
+            inputs: &[Some(&self.jobs.log), self.failures.as_ref()],
             scores: &scores,
             name: |it| it.name,
             marked: best,
@@ -338,7 +342,7 @@ impl Deadlines {
         };
         let scores = deadlines::compare(&workload, setup);
         let report = Report {
-            subject: "deadlines",
+            subject: "deadlines", inputs: &[Some(&self.jobs.log)],
             scores: &scores,
             name: |it| it.name,
             marked: "latest-start",

@@ -69,13 +69,20 @@ impl Fleet {
         sample
     }
 
-    pub fn write(&self, history: &Path) -> Outcome {
+    /// With only the first `ranks` of each job, and in segments of the size that a collector writes.
+    pub fn write(&self, ranks: u32, history: &Path) -> Outcome {
         let mut writer = Writer::open(history, u64::MAX)?;
         for second in 0..SECONDS {
-            (0..self.nodes).for_each(|node| writer.push(&Arc::new(self.sample(node, second))));
-            writer.flush(self.start)?;
+            for node in 0..self.nodes {
+                let mut sample = self.sample(node, second);
+                sample.processes.retain(|process| process.identity.rank < Some(ranks));
+                writer.push(&Arc::new(sample));
+                if writer.is_full() {
+                    writer.flush(self.start)?;
+                }
+            }
         }
-        Ok(())
+        Ok(writer.flush(self.start)?)
     }
 
     /// Prints `sending` when it begins, and at the end the counts of values, of changed processes and of the frames' bytes.

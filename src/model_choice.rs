@@ -1,0 +1,18 @@
+//! The `--model` flag.
+
+use std::path::PathBuf;
+
+use relume_analytics::model::Model;
+
+#[derive(clap::Args)]
+pub struct ModelChoice {
+    /// A model from `relume train` [default: the one built in]
+    #[arg(long, value_name = "FILE")]
+    pub model: Option<PathBuf>,
+}
+
+impl ModelChoice {
+    pub fn load(&self) -> anyhow::Result<Model> {
+        Ok(self.model.as_deref().map_or_else(|| Ok(Model::shipped()), Model::load)?)
+    }
+}
