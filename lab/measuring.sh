@@ -15,7 +15,7 @@ fi
 . "$repo/lab/watching.sh"
 PATH=$RELUME_BINARIES:$PATH
 work=$(mktemp -d) started=() sites=0 undo=:
-trap 'set +e; eval "$undo" 2> /dev/null; stop; cd /; rm -rf "$work"' EXIT
+trap 'set +e; trap - ERR; eval "$undo" 2> /dev/null; stop; cd /; rm -rf "$work"' EXIT
 cd "$work" || exit
 export XDG_STATE_HOME=$work SLURM_CONF=/dev/null
 

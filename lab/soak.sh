@@ -3,7 +3,7 @@
 # few seconds. It fails unless every job ends with the right result, and memory, descriptors and disk stay flat.
 #
 #   lab/soak.sh [MINUTES]
-set -euo pipefail
+set -Eeuo pipefail
 # shellcheck source=lab/measuring.sh
 . "$(dirname "$0")/measuring.sh"
 seconds=$((60 * ${1:-30})) config=(--config site/relume.toml)

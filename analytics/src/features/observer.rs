@@ -10,7 +10,8 @@ use crate::signals::{Deriver, Signals, Subject};
 pub struct Observer<S> {
     before: Option<Arc<Sample>>,
     deriver: Deriver,
-    subjects: BTreeMap<Subject, (Features, S)>,
+    /// Boxed, because each moves to a new map with every sample.
+    subjects: BTreeMap<Subject, Box<(Features, S)>>,
 }
 
 impl<S> Default for Observer<S> {
@@ -31,16 +32,17 @@ impl<S: Default> Observer<S> {
         let mut earlier = std::mem::take(&mut self.subjects);
         if let Some(before) = before.filter(|before| before.monotonic < sample.monotonic) {
             self.deriver.derive(&before, &sample, |signals| {
-                let (mut features, mut state) = earlier.remove(&signals.subject()).unwrap_or_default();
+                let mut subject = earlier.remove(&signals.subject()).unwrap_or_default();
+                let (features, state) = &mut *subject;
                 features.push(signals);
-                each(signals, &mut features, &mut state);
-                self.subjects.insert(signals.subject(), (features, state));
+                each(signals, features, state);
+                self.subjects.insert(signals.subject(), subject);
             });
         }
-        earlier.into_values().map(|(_, state)| state).collect()
+        earlier.into_values().map(|subject| subject.1).collect()
     }
 
     pub fn into_states(self) -> impl Iterator<Item = S> {
-        self.subjects.into_values().map(|(_, state)| state)
+        self.subjects.into_values().map(|subject| subject.1)
     }
 }

@@ -48,7 +48,7 @@ impl Window {
     }
 
     fn close_block(&mut self) {
-        let left = std::mem::take(&mut self.left);
+        let left = std::mem::replace(&mut self.left, Vec::with_capacity(BLOCK));
         let mean_of =
             |at: usize| mean(left.iter().map(|it| f64::from(it.0[at])).filter(|value| !value.is_nan()));
         self.closed_blocks += 1;

@@ -1,7 +1,7 @@
 //! Writes columns as one Parquet file.
 //!
 //! This is polars' own writer, one level below `ParquetWriter`. That one tries a dictionary on every column, which took
-//! half of a collector's time; here numbers are packed as differences, and only texts have a dictionary.
+//! half of a busy collector's time; here a large table's numbers are packed as differences instead.
 
 use std::fs::{self, File};
 use std::io::BufWriter;
@@ -19,6 +19,9 @@ use polars_parquet::write::{
 };
 
 use super::column::Column;
+
+/// A table with fewer rows has few processes, many times over. A dictionary packs those better, and there is time for it.
+const LARGE_ROWS: usize = 100_000;
 
 /// The file has its name only once it is whole, and keeps it through a power cut.
 pub fn write(path: &Path, rows: usize, columns: impl Iterator<Item = Column>) -> PolarsResult<()> {
@@ -61,6 +64,7 @@ fn pages(
 ) -> PolarsResult<Vec<CompressedPage>> {
     // A query skips files by their times and names.
     let (encoding, statistics) = match column.kind {
+        ArrowDataType::UInt64 if rows < LARGE_ROWS => (Encoding::RleDictionary, StatisticsOptions::empty()),
         ArrowDataType::UInt64 => (Encoding::DeltaBinaryPacked, StatisticsOptions::empty()),
         ArrowDataType::Timestamp(..) => (Encoding::DeltaBinaryPacked, StatisticsOptions::default()),
         ArrowDataType::Utf8View => (Encoding::RleDictionary, StatisticsOptions::default()),

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_protocol::counters::GpuCounter;
+use relume_protocol::counters::{GpuCounter, ProcessCounter};
 use relume_protocol::sample::{Gpu, Labels, Sample};
 
 use super::*;
@@ -100,4 +100,18 @@ fn segments_go_with_age_and_a_crash_leaves_nothing_behind() {
     for table in [NODES, PROCESSES, JOBS, GPUS] {
         assert_eq!(path(table).join("day=1970-01-01").read_dir().unwrap().count(), 1);
     }
+}
+
+#[test]
+fn a_large_segment_keeps_the_largest_values_and_every_gap() {
+    let (folder, mut node) = (tempfile::tempdir().unwrap(), Node::new(Duration::from_secs(1)));
+    let mut rng = fastrand::Rng::with_seed(1);
+    node.0.processes = (1..=120_000).map(|pid| process(pid, 0, "p", None)).collect();
+    for process in &mut node.0.processes {
+        let value = rng.choice([None, Some(0), Some(u64::MAX), Some(1 << 63), Some(7)]).flatten();
+        process.counters.set(ProcessCounter::AllowedCpus, value);
+    }
+    let samples = [node.next()];
+    write(folder.path(), u64::MAX, &[&samples]);
+    assert!(read(folder.path()).unwrap() == samples);
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use prost::Message;
 
-use super::{FRAME_BYTES, Passage, VERSION, bits, wire};
-use crate::counters::{Counters, ProcessCounters};
+use super::{FRAME_BYTES, PART_BYTES, Passage, VERSION, bits, wire};
+use crate::counters::{Counters, NodeCounter, ProcessCounter, ProcessCounters};
 use crate::id::{JobId, NodeName};
 use crate::sample::{self, Gpu, Identity, JobSample, Labels, Phase, Process, Sample};
 use crate::text::word_enum;
@@ -29,6 +29,9 @@ word_enum! {
     }
 }
 
+/// Few rows are shorter, so that room for a message's rows is seldom made twice.
+const USUAL_ROW_BYTES: usize = 20;
+
 /// One message, parsed far enough to tell whose it is.
 pub struct Part {
     pub node: NodeName,
@@ -41,7 +44,16 @@ impl Part {
         if message.len() > FRAME_BYTES {
             return Err(Skipped::TooLarge);
         }
-        let frame = wire::Frame::decode(message).map_err(|_| Skipped::Corrupt)?;
+        let rows = message.len().min(PART_BYTES) / USUAL_ROW_BYTES;
+        let mut frame = wire::Frame {
+            pid_steps: Vec::with_capacity(rows),
+            known: Vec::with_capacity(rows),
+            changed: Vec::with_capacity(rows),
+            columns: Vec::with_capacity(ProcessCounter::ALL.len()),
+            node_values: Vec::with_capacity(NodeCounter::ALL.len()),
+            ..Default::default()
+        };
+        frame.merge(message).map_err(|_| Skipped::Corrupt)?;
         if frame.version > VERSION {
             return Err(Skipped::NewerVersion);
         }
@@ -178,7 +190,7 @@ fn read_rows<'a>(
     rows: &mut Vec<Process>,
 ) -> Option<()> {
     let described: HashMap<u32, &wire::Identity> = frame.identities.iter().map(|id| (id.pid, id)).collect();
-    let mut columns: Vec<_> = frame.columns.iter().map(|column| column.values.iter()).collect();
+    let mut columns: Vec<_> = frame.columns.iter().map(|column| &column.varints[..]).collect();
     let mut pid = 0u32;
     for (row, &step) in frame.pid_steps.iter().enumerate() {
         pid = pid.checked_add(step)?;
@@ -193,7 +205,7 @@ fn read_rows<'a>(
             counters.set_at(at, None);
         }
         for at in bits(changed) {
-            counters.set_at(at, Some(*columns.get_mut(at)?.next()?));
+            counters.set_at(at, Some(prost::encoding::decode_varint(columns.get_mut(at)?).ok()?));
         }
         let identity = match described.get(&pid) {
             Some(described) => {
@@ -205,7 +217,7 @@ fn read_rows<'a>(
         };
         rows.push(Process { identity, state: *frame.states.get(row)?, counters });
     }
-    columns.iter().all(|column| column.len() == 0).then_some(())
+    columns.iter().all(|column| column.is_empty()).then_some(())
 }
 
 fn identity(identity: &wire::Identity, likely_job: Option<&JobId>) -> Option<Identity> {

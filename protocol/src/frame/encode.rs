@@ -97,7 +97,7 @@ impl Parts {
         part.states.push(new.state);
         part.known.push(new.counters.known());
         part.columns.resize_with(ProcessCounter::ALL.len(), Default::default);
-        values().for_each(|(at, value)| part.columns[at].values.push(value));
+        values().for_each(|(at, value)| prost::encoding::encode_varint(value, &mut part.columns[at].varints));
         part.changed.push(changed);
     }
 }

@@ -19,6 +19,13 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/relume.frame.rs"));
 }
 
+/// `Column` of `frame.proto`, with its values left packed. A vector of numbers would grow many times while it is read.
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
+pub struct Column {
+    #[prost(bytes = "vec", tag = "1")]
+    varints: Vec<u8>,
+}
+
 const VERSION: u32 = 1;
 pub const FULL_EVERY: u64 = 30;
 /// Half of Kafka's default limit on a message.

@@ -21,6 +21,7 @@ use relume_protocol::sample::{self, Sample};
 use crate::Outcome;
 
 pub const SECONDS: usize = 60;
+const RANKS: u32 = 128;
 /// Each node begins at another of this many samples, after as many of the job's start.
 const OFFSETS: usize = 8;
 const SCALED: [C; 6] =
@@ -69,13 +70,15 @@ impl Fleet {
         sample
     }
 
-    /// With only the first `ranks` of each job, and in segments of the size that a collector writes.
+    /// With only the last `ranks` of each job, of which the very last leaks, and in segments of the size that a collector writes.
     pub fn write(&self, ranks: u32, history: &Path) -> Outcome {
         let mut writer = Writer::open(history, u64::MAX)?;
         for second in 0..SECONDS {
             for node in 0..self.nodes {
                 let mut sample = self.sample(node, second);
-                sample.processes.retain(|process| process.identity.rank < Some(ranks));
+                sample
+                    .processes
+                    .retain(|process| process.identity.rank.is_none_or(|rank| rank + ranks >= RANKS));
                 writer.push(&Arc::new(sample));
                 if writer.is_full() {
                     writer.flush(self.start)?;
