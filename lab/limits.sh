@@ -6,7 +6,7 @@
 set -euo pipefail
 # shellcheck source=lab/measuring.sh
 . "$(dirname "$0")/measuring.sh"
-load=(relume load --steps 300 --step-time 20ms --cpu 0.01 --checkpoint-every 20 --result result)
+load=(relume load --step-time 20ms --cpu 0.01 --checkpoint-every 20 --result result)
 relume load --steps 300 --step-time 1us --result expected > /dev/null
 
 # capped MIB SECONDS CMD...
@@ -105,45 +105,57 @@ inputs() {
     grep -q '1: 413' said
 }
 
-# A file system in an image of this script's own.
-on_small_disk() {
-    truncate -s 32M disk.img && mkfs.ext4 -qF -m 0 disk.img && mkdir -p disk && mount -o loop disk.img disk
+# A job, its runner's state and a whole site's, on a small disk that is full for most of the job's life.
+full_disk() {
+    mkdir -p small
+    mount -t tmpfs -o size=16M none small
+    undo='stop; umount -l small'
+    start up relume up --listen 127.0.0.1:9470 --interval 100ms --state-dir small/up --socket up.socket
+    await reaches 127.0.0.1:9470 relume_node_up 1
+    start run relume run --agent up.socket --name full --state-dir small/run --checkpoint 'full/state.*' -- "${load[@]}" --steps 900 --checkpoints full
+    local run=$!
+    await test -e full/state.40
+    cat /dev/zero > small/filler 2> /dev/null || true
+    wait "$run"
+    relume load --steps 900 --step-time 1us --result longer > /dev/null
+    cmp result longer
+    grep -h -m 1 'cannot write' run.log up.log | cut -c 1-170
+    grep 'succeeded after 1 attempt' run.log
+    rm small/filler
+    await curl -sf --noproxy '*' http://127.0.0.1:9470/readyz
+    echo "with room again the collector is ready, and has $(relume events --json --url 127.0.0.1:9470 | grep -c checkpoint_completed) of the job's checkpoints"
+    stop
+    umount small
+}
+
+# The checkpoint folder is on a file system in an image of this script's own, which is frozen for 200 samples.
+stalled_disk() {
+    truncate -s 32M disk.img
+    mkfs.ext4 -qF disk.img
+    mkdir -p disk
+    mount -o loop disk.img disk
     undo='fsfreeze -u disk; stop; umount -l disk'
-    "$1"
+    start run relume run --no-agent --interval 100ms --name stalled --checkpoint 'disk/ck/state.*' --progress-pattern '^step (\d+)' -- "${load[@]}" --steps 300 --checkpoints disk/ck
+    local run=$!
+    await test -e disk/ck/state.140
+    fsfreeze -f disk
+    sleep 20
+    fsfreeze -u disk
+    wait "$run"
+    cmp result expected
+    grep hang run.log | cut -c 1-170
+    grep 'succeeded after 1 attempt' run.log
     umount disk
 }
 
-fill() {
-    start run relume run --no-agent --interval 100ms --name full --state-dir disk/state --checkpoint 'full/state.*' -- "${load[@]}" --checkpoints full
-    local run=$!
-    await test -e full/state.40
-    cat /dev/zero > disk/filler 2> /dev/null || true
-    wait "$run"
-    cmp result expected
-    grep -m 1 'cannot write' run.log
-}
-full_disk() { on_small_disk fill; }
-
-freeze() {
-    start run relume run --no-agent --interval 100ms --name stalled --events stalled.json --checkpoint 'disk/ck/state.*' --stall-after 2s \
-        --progress-pattern '^step (\d+)' -- "${load[@]}" --checkpoints disk/ck
-    local run=$!
-    await test -e disk/ck/state.40
-    fsfreeze -f disk && sleep 20 && fsfreeze -u disk
-    wait "$run"
-    cmp result expected
-    echo "the checkpoint folder stood still for 20 s: $(tail -n 1 run.log)"
-}
-stalled_disk() { on_small_disk freeze; }
-
 closed_output() {
     rm -f result
-    { capped 1024 60 relume run --no-agent -- sh -c "${load[*]} > /dev/null" >&- 2>&-; } 2> /dev/null
+    capped 1024 60 sh -c 'exec "$@" >&- 2>&-' - relume run --no-agent -- "${load[@]}" --steps 300
     cmp result expected
-    local status=0
-    timeout 60 relume run --no-agent -- yes 2> /dev/null | true || status=$?
-    echo "with its output closed a job ends right, and one that writes to a closed pipe ends with status $status"
-    ((status == 141))
+    rm result
+    timeout 60 relume run --no-agent -- "${load[@]}" --steps 300 2> said | true
+    cmp result expected
+    grep 'Broken pipe' said
 }
 
 trials=(processes forks jobs checkpoints output outage inputs full_disk stalled_disk closed_output)

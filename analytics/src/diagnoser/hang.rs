@@ -2,9 +2,11 @@
 //!
 //! It takes a limit that the job declared, or a rhythm that this attempt has shown. A learned limit is the longer the
 //! less the counters confirm it. A job with neither is quiet, not hung, unless its ranks say so; that is only reported.
+//! So is a pause spent waiting for storage: a new attempt would wait for the same.
 
 use std::time::Duration;
 
+use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::FindingKind;
 use relume_protocol::sample::{JobSample, Phase, Process};
 use relume_protocol::units::span;
@@ -27,8 +29,10 @@ pub struct Hang {
     beats: u32,
     quiet: Duration,
     longest_gap: Duration,
-    /// Since the last progress.
+    /// Since the last progress, like the next.
     cpu_seconds: f64,
+    /// With a thread that waited for storage.
+    blocked: Duration,
     /// In a row, with a process stopped while others were not.
     stopped_samples: u32,
 }
@@ -52,8 +56,8 @@ impl Hang {
                 .or_else(|| odd_one(signals).map(Into::into))
                 .or_else(|| cohorts.iter().find_map(|cohort| sole_worker(cohort)))
         };
-        if let Some((score, evidence)) = self.overdue(signals, job) {
-            return Some(Reading::new(score, Harm::Stalled, culprit(), evidence));
+        if let Some((score, harm, evidence)) = self.overdue(signals, job) {
+            return Some(Reading::new(score, harm, culprit(), evidence));
         }
         let is_quiet = job.quiet_limit.is_none() && job.quiet >= signals.sample.interval * STOPPED_SAMPLES;
         // The other ranks' output goes on, so no limit will ever be reached.
@@ -68,8 +72,8 @@ impl Hang {
         ))
     }
 
-    /// The confidence and the evidence, once the job has been quiet for longer than its limit.
-    fn overdue(&self, signals: &Signals, job: &JobSample) -> Option<(f64, String)> {
+    /// The confidence, the harm and the evidence, once the job has been quiet for longer than its limit.
+    fn overdue(&self, signals: &Signals, job: &JobSample) -> Option<(f64, Harm, String)> {
         let (limit, score) = match (job.phase, job.quiet_limit) {
             (Phase::Starting | Phase::Running, Some(declared)) => (declared, 1.0),
             (Phase::Running, None) => {
@@ -86,7 +90,15 @@ impl Hang {
             Some(_) => format!("the job allows {}", span(limit)),
             None => format!("the longest pause before was {}", span(self.longest_gap)),
         };
-        Some((score, format!("no progress for {}{since}; {measure}", span(job.quiet))))
+        let evidence = format!("no progress for {}{since}; {measure}", span(job.quiet));
+        if job.quiet_limit.is_none() && job.quiet.saturating_sub(self.blocked) < limit / 2 {
+            return Some((
+                score,
+                Harm::Reported { share: Some(1.0) },
+                evidence + ", and it has been waiting for storage",
+            ));
+        }
+        Some((score, Harm::Stalled, evidence))
     }
 
     fn learn(&mut self, signals: &Signals, job: &JobSample) {
@@ -96,9 +108,12 @@ impl Hang {
                 self.beats += 1;
                 self.longest_gap = self.longest_gap.max(self.quiet + signals.sample.interval);
             }
-            (self.advances, self.cpu_seconds) = (job.advances, 0.0);
+            (self.advances, self.cpu_seconds, self.blocked) = (job.advances, 0.0, Duration::ZERO);
         } else {
             self.cpu_seconds += signals.used.cpu_micros as f64 / 1e6;
+            if signals.members().any(|it| it.process.state == b'D' || it.get(C::BlockedThreads) > Some(0)) {
+                self.blocked += job.quiet.saturating_sub(self.quiet);
+            }
         }
         self.quiet = job.quiet;
         let is_any_stopped = signals.members().any(|member| member.process.is_stopped());

@@ -283,3 +283,16 @@ fn a_surge_that_the_node_has_not_shown_before_is_unknown_until_it_is_usual() {
         timeline.opened[0].evidence.contains("forks a second") && timeline.opened[0].confidence < CONFIDENT
     );
 }
+
+#[test]
+fn a_job_that_waits_for_stalled_storage_is_reported_and_gets_time_to_go_on() {
+    let mut timeline = Timeline::new(SECOND);
+    timeline.node.0.processes[1].state = b'D';
+    assert_eq!(timeline.pass(600, |node, _| node.stall()), ["+hang b"]);
+    assert!(!timeline.may_lead_to_action() && timeline.opened[0].evidence.ends_with("waiting for storage"));
+    timeline.node.0.processes[1].state = b'S';
+    timeline.pass(29, |node, _| node.stall());
+    assert!(!timeline.may_lead_to_action());
+    timeline.pass(1, |node, _| node.stall());
+    assert!(timeline.may_lead_to_action());
+}
