@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Tries each limit in docs/limits.md at its size, or at the largest that one machine holds, and past it; then a full disk
-# and a stalled one. Each trial runs under a cap on memory and time, and the script fails if one does.
+# Tries each limit in docs/limits.md at its size, or at the largest that one machine holds, and past it; then a full disk,
+# a stalled one, a clock step and a closed output. The trials run under caps on memory and time, and the script fails if one does.
 #
 #   lab/limits.sh [TRIAL...]
 set -euo pipefail
@@ -39,10 +39,37 @@ processes() {
     done
 }
 
+# One machine's whole site, at 127.0.0.1:9470 and up.socket. Its pid is in $!.
+up() {
+    start up prlimit --data=$((1 << 30)) relume up --listen 127.0.0.1:9470 --socket up.socket "$@"
+    await reaches 127.0.0.1:9470 relume_node_up 1
+}
+
+# A job that forks at this rate, or as fast as it can, for 10 s.
 forks() {
-    # shellcheck disable=SC2016 # The inner shell expands these.
-    capped 1024 60 relume run --no-agent --events forks.json -- bash -c 'for half in 1 2; do (while ((SECONDS < 10)); do (:); n=$((n + 1)); done; echo "$((n / 10)) forks a second") & done; wait' 2>&1 | grep -v '^relume: [cpa]'
-    grep -q '"succeeded"' forks.json
+    cc -O -x c -o forker - << 'END'
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+static double now(void) { struct timespec t; clock_gettime(CLOCK_MONOTONIC, &t); return t.tv_sec + t.tv_nsec / 1e9; }
+int main(int n, char **args) {
+    long count = 0;
+    for (double began = now(), past; (past = now() - began) < 10; wait(NULL))
+        if (count > past * atof(args[1])) usleep(1000); else if (vfork() == 0) _exit(0); else count++;
+    printf("%ld forks a second: ", count / 10);
+}
+END
+    up --state-dir forks
+    local pid=$! before
+    for rate in 5000 1e9; do
+        before=$(cpu_nanos "$pid")
+        capped 1024 60 relume run --agent up.socket --fresh -- ./forker "$rate" 2> said
+        echo "agent and collector take $((($(cpu_nanos "$pid") - before) / 10000000)) ms a second, and $(mib "$pid" VmHWM) MiB"
+        grep -q 'succeeded after 1 attempt' said
+    done
+    stop
 }
 
 jobs() { capped 2048 300 relume-bench queue 100001; }
@@ -93,8 +120,7 @@ inputs() {
     head -c $(((1 << 20) + 1)) long.toml > over.toml
     capped 1024 10 relume run --check full.toml > /dev/null
     refused '1 MiB' relume run over.toml
-    start up relume up --listen 127.0.0.1:9470 --state-dir up --socket up.socket
-    await reaches 127.0.0.1:9470 relume_node_up 1
+    up --state-dir up
     for over in 0 1; do
         { echo -n '{"alerts": []}'; head -c $(((4 << 20) - 14 + over)) /dev/zero | tr '\0' ' '; } > body
         curl -s --noproxy '*' -o /dev/null -w "a request of 4 MiB and $over: %{http_code}\n" -H "Authorization: Bearer $(cat up/operator.token)" \
@@ -110,8 +136,7 @@ full_disk() {
     mkdir -p small
     mount -t tmpfs -o size=16M none small
     undo='stop; umount -l small'
-    start up relume up --listen 127.0.0.1:9470 --interval 100ms --state-dir small/up --socket up.socket
-    await reaches 127.0.0.1:9470 relume_node_up 1
+    up --interval 100ms --state-dir small/up
     start run relume run --agent up.socket --name full --state-dir small/run --checkpoint 'full/state.*' -- "${load[@]}" --steps 900 --checkpoints full
     local run=$!
     await test -e full/state.40
@@ -148,6 +173,29 @@ stalled_disk() {
     umount disk
 }
 
+# libfaketime steps the wall clock of the site and of the runner, a day ahead and then two back. Then the job is killed.
+clock_step() {
+    local faked=(/usr/lib/*/faketime/libfaketimeMT.so.1)
+    local -x FAKETIME_TIMESTAMP_FILE=$PWD/offset FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1 NO_FAKE_STAT=1
+    echo +0 > offset
+    LD_PRELOAD=${faked[0]} up --interval 100ms --state-dir stepped
+    LD_PRELOAD=${faked[0]} start run relume run --agent up.socket --name stepped --events stepped.json --checkpoint 'stepped.ck/state.*' \
+        --stall-after 5s -- env -u LD_PRELOAD "${load[@]}" --steps 900 --checkpoints stepped.ck
+    local run=$! step
+    for step in 200:+1d 400:-1d 600:-1d; do
+        await test -e "stepped.ck/state.${step%:*}"
+        echo "${step#*:}" > offset.new && mv offset.new offset
+    done
+    kill -KILL "$(sed -n 's/.*attempt 1 starts.*pid \([0-9]*\).*/\1/p' run.log)"
+    wait "$run"
+    relume load --steps 900 --step-time 1us --result longer > /dev/null
+    cmp result longer
+    echo "events on $(cut -d'"' -f4 stepped.json | cut -c 1-10 | sort -u | wc -l) days, and $(metric 127.0.0.1:9470 relume_samples_total) samples diagnosed"
+    grep -E 'attempt 2 .*state\.(5[89]|6.)0' run.log
+    grep 'succeeded after 2 attempts' run.log
+    stop
+}
+
 closed_output() {
     rm -f result
     capped 1024 60 sh -c 'exec "$@" >&- 2>&-' - relume run --no-agent -- "${load[@]}" --steps 300
@@ -158,7 +206,7 @@ closed_output() {
     grep 'Broken pipe' said
 }
 
-trials=(processes forks jobs checkpoints output outage inputs full_disk stalled_disk closed_output)
+trials=(processes forks jobs checkpoints output outage inputs full_disk stalled_disk clock_step closed_output)
 (($#)) || set -- "${trials[@]}"
 for trial in "$@"; do
     [[ " ${trials[*]} " == *" $trial "* ]] || { echo "the trials are: ${trials[*]}" >&2; exit 2; }
