@@ -53,7 +53,7 @@ agent() {
 
 # Two jobs of 128 ranks, as `relume run` samples them. The recordings are kept for the next time.
 record() {
-    recordings=$cache/recordings
+    recordings=${XDG_CACHE_HOME:-$HOME/.cache}/relume/recordings
     [ ! -d "$recordings" ] || return 0
     local load=(relume load --ranks 128 --steps 160 --step-time 500ms --cpu 0.001 --memory 1MiB)
     relume run --observe --no-agent --state-dir recordings/healthy --progress-pattern '^step (\d+)' -- "${load[@]}" > /dev/null 2>&1

@@ -32,7 +32,7 @@ processes() {
     sleep 10
     echo "$count real processes: the agent takes $((($(cpu_nanos "$agent") - before) / 10000000)) ms a second, and $(mib "$agent" VmHWM) MiB"
     stop
-    for size in '50000 1' '100000 1' '200000 1' '12800 128'; do
+    for size in '50000 1' '100000 1' '200000 1' '128 128' '12800 128'; do
         echo -n "a made-up node of ${size/ / ranks in } jobs: "
         # shellcheck disable=SC2086 # Two numbers.
         capped 2048 120 relume-bench node $size

@@ -3,7 +3,6 @@
 # beside a new Kafka in a network of its own, and enters a scratch folder. When the script ends, `$undo` is run, and
 # what `start` has started ends.
 repo=$(realpath "$(dirname "$0")/..")
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/relume
 if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
     if [ -z "${RELUME_BINARIES:-}" ]; then
         cargo build --release --locked --workspace --manifest-path "$repo/Cargo.toml"

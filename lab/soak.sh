@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs two agents and a collector at a 100 ms interval while jobs come and go, and kills a job, a runner or a daemon every
+# Runs two agents and two collectors at a 100 ms interval while jobs come and go, and kills a job, a runner or a daemon every
 # few seconds. It fails unless every job ends with the right result, and memory, descriptors and disk stay flat.
 #
 #   lab/soak.sh [MINUTES]
@@ -17,13 +17,13 @@ undo='stop; kill -KILL $(runners)'
 trap 'echo "line $LINENO failed" >&2' ERR
 launch() {
     case $1 in
-        c*) start "$1" relume collector "${config[@]}" --state-dir "$1" --history-limit 4MiB ;;
+        c*) start "$1" relume collector "${config[@]}" --state-dir "$1" --listen "127.0.0.1:$((9469 + ${1#c}))" --history-limit 4MiB ;;
         *) start "$1" relume-agent "${config[@]}" --node "$1" --state-dir "$1" --socket "$1.socket" --peer-listen 127.0.0.1:0 --interval 100ms --slots 2 ;;
     esac
     pids[$1]=$!
 }
 # The first two are never killed, so that any growth shows.
-for daemon in c1 n1 n2; do launch "$daemon"; done
+for daemon in c1 n1 c2 n2; do launch "$daemon"; done
 await reaches "$api" relume_node_up 2
 relume load --steps 300 --step-time 1us --result expected > /dev/null
 
@@ -47,7 +47,14 @@ kill_some() {
         pid=$(awk '{ print $4 }' "/proc/$pid/stat" 2> /dev/null) || true
     done
     [ "$1" != runner ] || [ "$(cat "/proc/$pid/comm" 2> /dev/null)" = relume-runner ] || return 0
-    kill -KILL "$pid" 2> /dev/null && kills=$((kills + 1)) || true
+    if kill -KILL "$pid" 2> /dev/null; then kills=$((kills + 1)); fi
+}
+
+relaunch() {
+    kill -KILL "${pids[$1]}"
+    wait "${pids[$1]}" 2> /dev/null || true
+    launch "$1"
+    kills=$((kills + 1))
 }
 
 note() { for daemon in c1 n1; do
@@ -58,7 +65,8 @@ jobs=0 kills=0 SECONDS=0
 while ((SECONDS < seconds)); do
     (($(metric "$api" 'relume_jobs{') >= 5)) || { jobs=$((jobs + 1)); submit "$jobs"; }
     case $((RANDOM % 40)) in
-        0) kill -KILL "${pids[n2]}"; wait "${pids[n2]}" 2> /dev/null || true; launch n2; kills=$((kills + 1)) ;;
+        0) relaunch n2 ;;
+        9) ((RANDOM % 2)) || relaunch c2 ;;
         1 | 2) kill_some runner ;;
         3 | 4 | 5 | 6 | 7 | 8) kill_some process ;;
     esac

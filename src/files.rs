@@ -2,8 +2,8 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::Context;
 
@@ -25,14 +25,22 @@ pub fn replace(path: &Path, mode: u32, owner: Option<(u32, u32)>, bytes: &[u8]) 
     create(&draft, mode, bytes)?;
     std::os::unix::fs::chown(&draft, owner.map(|it| it.0), owner.map(|it| it.1))?;
     std::fs::rename(draft, path)?;
-    File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
+    File::open(absolute(path)?.parent().unwrap_or(path))?.sync_all()
 }
 
-/// Refuses a `flag` that names one of the command's other files, which need not exist yet.
+/// Refuses a `flag` that names one of the command's other files, which need not exist yet, or a CSV file in one of its folders.
 pub fn spare<'a>(flag: &str, out: &Path, others: impl IntoIterator<Item = &'a PathBuf>) -> Result<(), Wrong> {
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    others
-        .into_iter()
-        .find(|other| real(other) == real(out))
-        .map_or(Ok(()), |other| Err(Wrong(format!("{flag} would replace {other:?}; name another file"))))
+    let inode = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let is_same = |a: &Path, b: &Path| {
+        (inode(a).is_some() && inode(a) == inode(b)) || absolute(a).ok() == absolute(b).ok()
+    };
+    let is_recorded = out.is_file() && out.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv"));
+    let places = out.canonicalize().unwrap_or_else(|_| out.into());
+    let places = places.ancestors().take(if is_recorded { usize::MAX } else { 1 });
+    match others.into_iter().any(|other| places.clone().any(|place| is_same(place, other))) {
+        true => {
+            Err(Wrong(format!("{flag} would replace {out:?}, which this command uses; name another file")))
+        }
+        false => Ok(()),
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, BufRead, Read};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -24,6 +25,23 @@ pub enum Address {
         uid: u32,
     },
     Path(PathBuf),
+}
+
+/// Who is at the other end. The pid is 0 if that process is outside our pid namespace, which rustix cannot represent.
+pub fn peer(stream: &UnixStream) -> io::Result<libc::ucred> {
+    let (mut peer, mut length) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the kernel writes no more than `length` bytes, which is the size of `peer`.
+    let status = unsafe {
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
+    };
+    if status == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }
 
 impl Address {
@@ -55,7 +73,7 @@ impl Address {
         let stream = UnixStream::connect_addr(&self.socket_address()?)?;
         // Anyone can take an abstract name.
         if let Self::WellKnown { uid } | Self::Named { uid, .. } = *self
-            && rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw() != uid
+            && peer(&stream)?.uid != uid
         {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "another user is listening there"));
         }

@@ -25,7 +25,10 @@ fn a_log_is_forecast_and_each_simulator_prints_a_table_and_writes_a_chart() {
             && rows.lines().nth(40).unwrap().starts_with("40,600,"),
         "{rows}"
     );
-    for command in ["forecast jobs.txt --out", "simulate deadlines jobs.txt --chart", "train jobs.txt --out"]
+    scene.shell("ln jobs.txt linked.txt; mkdir data; touch data/labels.csv");
+    assert!(scene.complaint("train data --out data/labels.csv", 2).contains("would replace"));
+    for command in
+        ["forecast jobs.txt --out", "simulate deadlines linked.txt --chart", "train jobs.txt --out"]
     {
         assert!(scene.complaint(&format!("{command} jobs.txt"), 2).contains("would replace"), "{command}");
     }

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use super::name::Name;
 use super::{FileInfo, Set};
 
-/// Endings of names that writers use until they are done.
 const MOST_FILES: usize = 200_000;
 const MOST_ENTRIES: usize = 1_000_000;
+/// Endings of names that writers use until they are done.
 const TEMPORARY: [&str; 5] = [".tmp", ".temp", ".part", ".partial", "~"];
 
 #[derive(Debug, thiserror::Error)]

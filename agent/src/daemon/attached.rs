@@ -83,8 +83,8 @@ impl Line {
 
 /// Serves one connection on a new thread.
 pub fn serve(node: &Arc<Node>, stream: UnixStream) -> io::Result<()> {
-    let caller = rustix::net::sockopt::socket_peercred(&stream)?;
-    let (uid, pid) = (caller.uid.as_raw(), caller.pid.as_raw_pid() as u32);
+    let caller = crate::socket::peer(&stream)?;
+    let (uid, pid) = (caller.uid, caller.pid as u32);
     let line = Arc::new(Line(Mutex::new(stream.try_clone()?)));
     let mut connections = crate::lock(&node.attached.connections_by_uid);
     let count = connections.entry(uid).or_default();
@@ -109,6 +109,11 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
     let (Some(FromRunner::Hello { job_id }), Ok(())) = (hello, stream.set_read_timeout(None)) else { return };
     if !job_id.belongs_to(uid) {
         line.send(&FromAgent::Refused { cause: format!("job {job_id} does not belong to user {uid}") });
+        return;
+    }
+    if pid == 0 {
+        let cause = "it cannot see this process from its pid namespace; run it in the host's".into();
+        line.send(&FromAgent::Refused { cause });
         return;
     }
     line.send(&FromAgent::Welcome { node: node.name.clone(), interval: node.interval });

@@ -19,8 +19,8 @@ pub(super) fn listen(job: &JobId, tell: impl Fn(Wish) + Send + 'static) -> io::R
     let listener = Address::of_runner(job).listen()?;
     crate::spawn("wishes", move || {
         for stream in listener.incoming().flatten() {
-            let is_owner = rustix::net::sockopt::socket_peercred(&stream)
-                .is_ok_and(|caller| caller.uid == rustix::process::geteuid());
+            let is_owner = crate::socket::peer(&stream)
+                .is_ok_and(|caller| caller.uid == rustix::process::geteuid().as_raw());
             if is_owner && stream.set_read_timeout(Some(PATIENCE)).is_ok() {
                 receive(&mut BufReader::new(stream)).into_iter().for_each(&tell);
             }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use relume_protocol::counters::ProcessCounter as C;
+use relume_protocol::sample::Process;
 use relume_protocol::units::{seconds, size, span};
 
 use super::reading::Reading;
@@ -92,9 +94,14 @@ impl MemoryLeak {
         let is_beside_jobs = signals.job.is_none() && !signals.sample.jobs.is_empty();
         let notable = if is_beside_jobs { NOTABLE_BESIDE_JOBS } else { NOTABLE_SHARE } * room as f64;
         let suspects = if growth.row.span > SLOW_SAMPLES { &self.slow_suspects } else { &self.suspects };
+        // The node's own count includes processes that the agent cannot see.
+        let grown = used.saturating_sub(from_bytes);
+        let is_large =
+            |it: &&Process| signals.job.is_some() || it.counters.get(C::AnonBytes) >= Some(grown / 10);
+        let culprit = suspects.prime(signals.activities).map(|it| it.0).filter(is_large);
         let reading = Reading {
-            matters: used.saturating_sub(from_bytes) as f64 >= notable,
-            ..Reading::new(score, harm, suspects.culprit(signals), evidence)
+            matters: grown as f64 >= notable,
+            ..Reading::new(score, harm, culprit.map(Into::into), evidence)
         };
         Some(if signals.sample.processes.is_empty() { reading.lacking("processes") } else { reading })
     }

@@ -174,9 +174,18 @@ pub fn of_job(signals: &Signals, ledger: &mut Ledger) -> Gauges {
 fn others_disk_bytes(signals: &Signals) -> Option<f64> {
     let is_kernels =
         |other: &Activity| other.process.identity.parent == KTHREADD && other.get(C::AnonBytes).is_none();
-    let others = || signals.rivals().filter(|other| other.before.is_some() && !is_kernels(other));
+    let counts = |other: &&Activity| other.before.is_some() && !is_kernels(other);
+    let others = || signals.rivals().filter(counts);
+    let of_still = || {
+        signals
+            .activities
+            .iter()
+            .filter(counts)
+            .find(|it| signals.is_rival(it) && it.disk_bytes().is_some())
+            .map(|_| 0.0)
+    };
     let is_hidden = |other: &Activity| {
         other.cpu_cores > 0.01 && other.disk_bytes().is_none() && !other.process.is_zombie()
     };
-    sum(others().map(Activity::disk_bytes)).filter(|_| !others().any(is_hidden))
+    sum(others().map(Activity::disk_bytes)).or_else(of_still).filter(|_| !others().any(is_hidden))
 }

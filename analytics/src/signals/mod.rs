@@ -16,6 +16,9 @@ use gauges::Ledger;
 pub use gauges::{Gauge, Gauges};
 use totals::{Totals, Used, rise};
 
+/// By then a suspect's tally has faded.
+const AWAKE_SAMPLES: u8 = 60;
+
 /// An attempt, or with `None` the node. A new attempt is a new subject, so nothing of the old one judges it.
 pub type Subject = Option<(JobId, u32)>;
 
@@ -75,6 +78,8 @@ pub struct Signals<'a> {
     pub job: Option<&'a JobSample>,
     /// Every process on the node.
     pub activities: &'a [Activity<'a>],
+    /// Those that have changed in the last [`AWAKE_SAMPLES`].
+    awake: &'a [&'a Activity<'a>],
     subject: usize,
     members: &'a [&'a Activity<'a>],
     /// The pids of the members' ancestors, rising.
@@ -101,13 +106,18 @@ impl<'a> Signals<'a> {
         self.members.iter().copied()
     }
 
+    /// Without those that have long been still, which every job on the node would have to go through.
     pub fn others(&self) -> impl Iterator<Item = &'a Activity<'a>> {
-        self.activities.iter().filter(|activity| !self.is_member(activity))
+        self.awake.iter().copied().filter(|activity| !self.is_member(activity))
     }
 
     /// The others, but for those that started the job. What its runner does for it would follow it to any node.
     pub fn rivals(&self) -> impl Iterator<Item = &'a Activity<'a>> {
-        self.others().filter(|other| self.ancestors.binary_search(&other.process.identity.pid).is_err())
+        self.others().filter(|other| self.is_rival(other))
+    }
+
+    fn is_rival(&self, other: &Activity) -> bool {
+        !self.is_member(other) && self.ancestors.binary_search(&other.process.identity.pid).is_err()
     }
 
     /// The mask of the CPUs that its members may use.
@@ -151,9 +161,28 @@ fn private_bytes(process: &Process) -> Option<u64> {
 #[derive(Default)]
 pub struct Deriver {
     totals: BTreeMap<JobId, (Totals, Ledger)>,
+    /// By rising pid, each with the samples for which it stays so.
+    awake: Vec<(u32, u8)>,
 }
 
 impl Deriver {
+    fn awake<'a>(&mut self, activities: &'a [Activity<'a>]) -> Vec<&'a Activity<'a>> {
+        let mut earlier =
+            std::mem::replace(&mut self.awake, Vec::with_capacity(activities.len())).into_iter().peekable();
+        let is_awake = |activity: &&Activity| {
+            let pid = activity.process.identity.pid;
+            let last =
+                std::iter::from_fn(|| earlier.next_if(|it| it.0 <= pid)).last().filter(|it| it.0 == pid);
+            let stirs = activity.cpu_cores > 0.0
+                || activity.get(C::SocketQueuedBytes) > Some(0)
+                || activity.before.is_none_or(|old| old.counters != activity.process.counters);
+            let left = if stirs { AWAKE_SAMPLES } else { last.map_or(0, |it| it.1 - 1) };
+            self.awake.extend((left > 0).then_some((pid, left)));
+            left > 0
+        };
+        activities.iter().filter(is_awake).collect()
+    }
+
     /// Calls `each` for every subject, the node first. Both samples are of one agent run, and `now` is the later.
     pub fn derive(&mut self, before: &Sample, now: &Sample, mut each: impl FnMut(&Signals)) {
         let elapsed = now.monotonic - before.monotonic;
@@ -165,6 +194,7 @@ impl Deriver {
         let paired = sample::paired(&before.processes, &now.processes);
         let activities: Vec<_> =
             paired.map(|(old, process)| activity(old, process, elapsed, subject(process))).collect();
+        let awake = self.awake(&activities);
         let mut by_subject: Vec<_> = activities.iter().collect();
         by_subject.sort_by_key(|activity| activity.subject);
         let members = |subject| {
@@ -184,6 +214,7 @@ impl Deriver {
             elapsed,
             job: None,
             activities: &activities,
+            awake: &awake,
             subject: 0,
             members: members(0),
             ancestors: Vec::new(),

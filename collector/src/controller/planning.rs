@@ -168,11 +168,12 @@ fn arithmetic(job: &Job, stakes: &Stakes, is_measured: bool, rates: Rates, plan:
     parts
         .extend((findings > 0.0).then(|| format!("open findings add a failure in {}", time(1.0 / findings))));
     parts.extend(stakes.store.map(|(copy_s, _)| {
-        format!(
-            "a copy to the store takes {}, so one save in {} is copied",
-            time(copy_s),
-            plan.saves_per_copy
-        )
+        let copied = if plan.saves_per_copy == 1 {
+            "every save".into()
+        } else {
+            format!("one save in {}", plan.saves_per_copy)
+        };
+        format!("a copy to the store takes {}, so {copied} is copied", time(copy_s))
     }));
     parts.push(format!(
         "for a cost of {} and {} between failures, Daly's optimum is a save every {}",

@@ -104,7 +104,6 @@ fn number(value: usize) -> (f64, String) {
 
 struct Report<'a, S> {
     subject: &'a str,
-    inputs: &'a [Option<&'a PathBuf>],
     scores: &'a [S],
     name: fn(&S) -> &'static str,
     marked: &'a str,
@@ -115,6 +114,10 @@ struct Report<'a, S> {
 }
 
 impl Common {
+    fn spare<'a>(&self, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<(), Wrong> {
+        self.chart.as_ref().map_or(Ok(()), |chart| crate::files::spare("--chart", chart, inputs))
+    }
+
     fn report<S>(&self, report: Report<S>, out: &mut impl Write) -> anyhow::Result<()> {
         let names: Vec<_> = report.scores.iter().map(report.name).collect();
         let panel =
@@ -141,7 +144,6 @@ impl Common {
         else {
             return Ok(());
         };
-        crate::files::spare("--chart", &path, report.inputs.iter().flatten().copied())?;
         let written = std::fs::write(&path, chart::svg(&names, report.marked, &panels));
         written.with_context(|| Wrong(format!("cannot write the chart {path:?}; choose another --chart")))?;
         narrate::say(format_args!("the chart is in {}", path.display()));
@@ -183,6 +185,7 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn run(&self, json: bool, out: &mut impl Write) -> anyhow::Result<()> {
+        self.common.spare([&self.failures])?;
         let failures = recording::failures(&self.failures)?;
         let named = failures.iter().map(|failure| failure.node + 1).max().unwrap_or(0);
         let nodes = self.nodes.unwrap_or(if self.job_nodes.is_some() { named } else { ASSUMED_NODES });
@@ -212,7 +215,6 @@ impl Checkpoints {
         let length = span(seconds(failures[failures.len() - 1].time - failures[0].time));
         let report = Report {
             subject: "checkpoints",
-            inputs: &[Some(&self.failures)],
             scores: &scores,
             name: |it| it.name,
             marked: "adaptive",
@@ -267,6 +269,7 @@ impl Replication {
     }
 
     pub fn run(&self, json: bool, out: &mut impl Write) -> anyhow::Result<()> {
+        self.common.spare(self.failures.iter().chain([&self.jobs.log]))?;
         let (gaps_s, (workload, words)) = (self.gaps_s()?, self.jobs.load()?);
         let mtbf = span(seconds(gaps_s.iter().sum::<f64>() / gaps_s.len() as f64));
         let (save_s, restart_s) =
@@ -278,7 +281,6 @@ impl Replication {
         let best = replication::best(&scores).map_or("", |score| score.name);
         let report = Report {
             subject: "replication",
-            inputs: &[Some(&self.jobs.log), self.failures.as_ref()],
             scores: &scores,
             name: |it| it.name,
             marked: best,
@@ -332,6 +334,7 @@ fn parse_slack(text: &str) -> Result<(f64, f64), String> {
 
 impl Deadlines {
     pub fn run(&self, json: bool, out: &mut impl Write) -> anyhow::Result<()> {
+        self.common.spare([&self.jobs.log])?;
         let (workload, words) = self.jobs.load()?;
         let setup = deadlines::Setup {
             slack: self.slack,
@@ -342,7 +345,7 @@ impl Deadlines {
         };
         let scores = deadlines::compare(&workload, setup);
         let report = Report {
-            subject: "deadlines", inputs: &[Some(&self.jobs.log)],
+            subject: "deadlines",
             scores: &scores,
             name: |it| it.name,
             marked: "latest-start",

@@ -296,3 +296,15 @@ fn a_job_that_waits_for_stalled_storage_is_reported_and_gets_time_to_go_on() {
     timeline.pass(1, |node, _| node.stall());
     assert!(timeline.may_lead_to_action());
 }
+
+#[test]
+fn a_nodes_leak_is_blamed_on_no_process_that_is_too_small_for_it() {
+    let mut timeline = Timeline::new(SECOND);
+    timeline.node.0.jobs.clear();
+    timeline.node.0.processes.drain(..2);
+    let unseen = |node: &mut Node, _| {
+        node.add_to_node(N::AnonBytes, 500 * MIB);
+        node.add(0, C::AnonBytes, 4096);
+    };
+    assert_eq!(timeline.pass(60, unseen), ["+memory_leak -"]);
+}
