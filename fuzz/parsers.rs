@@ -13,7 +13,8 @@ static PARSER: LazyLock<&Parser> = LazyLock::new(|| {
 
 fn plant_seeds() {
     for (number, seed) in (PARSER.seeds)().into_iter().enumerate() {
-        std::fs::write(format!("corpus/{}/seed-{number}", PARSER.name), seed).expect("run.sh has made the folder");
+        std::fs::write(format!("corpus/{}/seed-{number}", PARSER.name), seed)
+            .expect("run.sh has made the folder");
     }
 }
 

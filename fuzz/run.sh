@@ -13,6 +13,6 @@ for parser in "${parsers[@]}"; do
     echo "== $parser"
     mkdir -p "corpus/$parser"
     PARSER=$parser cargo +nightly fuzz run --fuzz-dir . --dev --sanitizer none parsers "corpus/$parser" -- \
-        -max_total_time="$seconds" -timeout=10 -verbosity=0 -print_final_stats=1 || status=1
+        -max_total_time="$seconds" -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 || status=1
 done
 exit "$status"

@@ -9,7 +9,7 @@ use relume_protocol::sample::ProcessKey;
 use relume_protocol::units::percent;
 use serde::{Deserialize, Serialize};
 
-use crate::signals::{Activity, Signals};
+use crate::signals::{Activity, Signals, total};
 
 /// Averages fade by one part in this many with each sample.
 const MEMORY_SAMPLES: f64 = 8.0;
@@ -53,7 +53,7 @@ impl Trace {
         let has_computed =
             if self.work_share().is_some() { ticks(C::WorkTicks) > 0.0 } else { activity.cpu_cores > ACTIVE };
         let moved = [C::ReadChars, C::WriteChars].into_iter().filter_map(|counter| activity.rise(counter));
-        let has_worked = has_computed || moved.chain(activity.disk_bytes()).sum::<u64>() > NOTABLE_BYTES;
+        let has_worked = has_computed || total(moved.chain(activity.disk_bytes())) > NOTABLE_BYTES;
         self.rested_samples = if has_worked { 0 } else { self.rested_samples + 1 };
         self.stopped_samples = if activity.process.is_stopped() { self.stopped_samples + 1 } else { 0 };
     }

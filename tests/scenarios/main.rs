@@ -13,6 +13,7 @@ mod formats;
 mod gpus;
 mod harness;
 mod hosts;
+mod installed;
 mod kafka;
 mod lammps;
 mod looking;

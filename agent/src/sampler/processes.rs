@@ -147,7 +147,7 @@ impl Processes {
                 Some(job) => jobs.entry(pid).insert_entry(Some(job.clone())).get().clone(),
                 None => self.job_below(stat.parent, &parents, &mut jobs),
             };
-            waited_micros += self.update(proc, pid, stat, clock, job);
+            waited_micros = self.update(proc, pid, stat, clock, job).saturating_add(waited_micros);
             read.push(pid);
         }
         self.read_sockets(proc, &read);
@@ -252,9 +252,8 @@ impl Processes {
         let rise = |counter| old.as_ref().and_then(|old| counters.rise(&old.counters, counter)).unwrap_or(0);
         let interval_micros = self.interval.as_micros() as u64;
         // Children that end unseen may have waited too.
-        let waited = rise(C::WaitMicros)
-            + rise(C::ChildCpuMicros)
-            + interval_micros * counters.get(C::BlockedThreads).unwrap_or(0);
+        let blocked = interval_micros.saturating_mul(counters.get(C::BlockedThreads).unwrap_or(0));
+        let waited = rise(C::WaitMicros).saturating_add(rise(C::ChildCpuMicros)).saturating_add(blocked);
         let cores = rise(C::CpuMicros) as f64 / interval_micros as f64;
 
         if self.scope == Scope::Node {
@@ -272,7 +271,7 @@ impl Processes {
 
         // Reading evicted pages again is a wait too, though often too short to be caught in.
         let refaults = old.as_ref().and_then(|old| counters.rise(&old.counters, C::GroupRefaultBytes));
-        let waited = waited + if refaults > Some(0) { interval_micros } else { 0 };
+        let waited = waited.saturating_add(if refaults > Some(0) { interval_micros } else { 0 });
 
         let rank = &mut memory.rank;
         if is_member || (is_notable && self.scope == Scope::Node) {

@@ -112,7 +112,7 @@ impl Hang {
         } else {
             self.cpu_seconds += signals.used.cpu_micros as f64 / 1e6;
             if signals.members().any(|it| it.process.state == b'D' || it.get(C::BlockedThreads) > Some(0)) {
-                self.blocked += job.quiet.saturating_sub(self.quiet);
+                self.blocked = self.blocked.saturating_add(job.quiet.saturating_sub(self.quiet));
             }
         }
         self.quiet = job.quiet;

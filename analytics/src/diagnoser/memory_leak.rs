@@ -47,7 +47,7 @@ impl MemoryLeak {
         let (used, room) = (signals.memory_bytes?, signals.room_bytes?);
 
         // Of its own limit: memory that others take shortens the time left, and brings the job to no brink.
-        let limit = signals.job.and_then(|job| job.memory_limit_bytes).unwrap_or(used + room);
+        let limit = signals.job.and_then(|job| job.memory_limit_bytes).unwrap_or(used.saturating_add(room));
         let used_share = (used as f64 / limit.max(1) as f64).min(1.0);
         let climb = signals
             .job
@@ -60,7 +60,7 @@ impl MemoryLeak {
                 size(climb.step_bytes),
                 span(climb.period),
                 room / climb.step_bytes,
-                size(used + room),
+                size(used.saturating_add(room)),
             );
             let harm = Harm::NearingLimit { time_left: climb.time_left, used_share, is_rising: true };
             return Some(Reading::new(STAIRCASE_CONFIDENCE, harm, self.suspects.culprit(signals), evidence));
@@ -86,7 +86,7 @@ impl MemoryLeak {
             size(from_bytes),
             size(used),
             size(growth.bytes_per_second as u64),
-            size(used + room),
+            size(used.saturating_add(room)),
             span(time_left),
         );
         let harm =

@@ -7,7 +7,7 @@ use relume_protocol::units::size;
 use super::reading::{Reading, hindrance, percent, rate, score};
 use crate::features::{Features, views};
 use crate::model::Model;
-use crate::signals::{Activity, Gauge, Signals};
+use crate::signals::{Activity, Gauge, Signals, total};
 
 /// A culprit holds at least this share of the memory. Where none does, the limit is too low for the files in use.
 const HOARD: f64 = 0.2;
@@ -29,14 +29,14 @@ pub fn read(signals: &Signals, features: &Features, model: &Model) -> Option<Rea
     let shares_it = |other: &&Activity| {
         limited.is_none_or(|member| other.get(C::MemoryGroup) == member.get(C::MemoryGroup))
     };
-    let held = |other: &Activity| other.private_bytes().unwrap_or(0) + other.get(C::SharedBytes).unwrap_or(0);
+    let held = |other: &Activity| total(other.private_bytes().into_iter().chain(other.get(C::SharedBytes)));
     let sharers = || signals.activities.iter().filter(shares_it);
     let began = signals.members().map(|member| member.process.identity.start_ticks).min();
     let is_newcomer =
         |other: &&Activity| !signals.is_member(other) && Some(other.process.identity.start_ticks) > began;
     let is_hoard = |held: u64| held as f64 > HOARD * bytes as f64;
     // The job had room until others came, however large it is itself.
-    let hoarder = match is_hoard(sharers().filter(is_newcomer).map(held).sum()) {
+    let hoarder = match is_hoard(total(sharers().filter(is_newcomer).map(held))) {
         true => sharers().filter(is_newcomer).max_by_key(|other| held(other)),
         false => sharers().max_by_key(|other| held(other)).filter(|other| is_hoard(held(other))),
     };

@@ -41,7 +41,7 @@ pub struct Climb {
 impl Staircase {
     pub fn read(&mut self, now: Duration, used: u64, room: u64, advances: u64) -> Option<Climb> {
         let before = self.last_bytes.replace(used)?;
-        let is_rising = used.saturating_sub(before) as f64 > LEAST_SHARE * (used + room) as f64;
+        let is_rising = used.saturating_sub(before) as f64 > LEAST_SHARE * used.saturating_add(room) as f64;
         match self.steps.back_mut() {
             Some(last) if used < last.from_bytes.midpoint(last.to_bytes) => self.steps.clear(),
             Some(last) if is_rising && self.level_samples < TREAD_SAMPLES => last.to_bytes = used,

@@ -213,7 +213,7 @@ impl Features {
             .into_iter()
             .chain(
                 self.growths()
-                    .filter(move |it| self.memory_bytes >= Some(it.from_bytes + least_bytes))
+                    .filter(move |it| self.memory_bytes >= Some(it.from_bytes.saturating_add(least_bytes)))
                     .map(|growth| growth.row),
             )
             .chain(of_window.into_iter().flatten())

@@ -45,7 +45,7 @@ impl Activity<'_> {
     }
 
     pub fn disk_bytes(&self) -> Option<u64> {
-        Some(self.rise(C::ReadBytes)? + self.rise(C::WriteBytes)?)
+        Some(total([self.rise(C::ReadBytes)?, self.rise(C::WriteBytes)?]))
     }
 
     /// A process has these counters from its first traffic on.
@@ -149,12 +149,17 @@ fn ancestors(members: &[&Activity], processes: &[Process]) -> Vec<u32> {
     ancestors.into_iter().collect()
 }
 
+/// A recording may hold any number.
+pub(crate) fn total(amounts: impl IntoIterator<Item = u64>) -> u64 {
+    amounts.into_iter().fold(0, u64::saturating_add)
+}
+
 fn cores(micros: u64, elapsed: Duration) -> f64 {
     micros as f64 / 1e6 / elapsed.as_secs_f64()
 }
 
 fn private_bytes(process: &Process) -> Option<u64> {
-    Some(process.counters.get(C::AnonBytes)? + process.counters.get(C::SwapBytes).unwrap_or(0))
+    Some(total([process.counters.get(C::AnonBytes)?, process.counters.get(C::SwapBytes).unwrap_or(0)]))
 }
 
 /// Derives one node's signals.
@@ -205,8 +210,9 @@ impl Deriver {
             .map(|process| (subject(process), process))
             .collect();
         let node_rise = |counter| now.counters.rise(&before.counters, counter);
-        let busy_micros =
-            node_rise(N::CpuUserMicros).zip(node_rise(N::CpuSystemMicros)).map(|(user, sys)| user + sys);
+        let busy_micros = node_rise(N::CpuUserMicros)
+            .zip(node_rise(N::CpuSystemMicros))
+            .map(|(user, sys)| total([user, sys]));
         let available = now.counters.get(N::MemoryAvailableBytes);
         let mut node = Signals {
             sample: now,
@@ -229,7 +235,7 @@ impl Deriver {
             node.gauges = gauges::of_node(&node);
         } else {
             // The node's own count less the jobs' would be out of step with it, and show leaks that are none.
-            let rest = node.members().filter_map(Activity::private_bytes).sum();
+            let rest = total(node.members().filter_map(Activity::private_bytes));
             node.memory_bytes = now.counters.get(N::Processes).map(|_| rest);
         }
         each(&node);
@@ -255,8 +261,8 @@ impl Deriver {
             };
             // Ranks map the same shared segments, so those count once.
             let shared = signals.members().filter_map(|member| member.get(C::SharedBytes)).max();
-            let private = signals.members().filter_map(Activity::private_bytes).reduce(|a, b| a + b);
-            signals.memory_bytes = private.map(|private| private + shared.unwrap_or(0));
+            let private = signals.members().filter_map(Activity::private_bytes).reduce(u64::saturating_add);
+            signals.memory_bytes = private.map(|private| total([private, shared.unwrap_or(0)]));
             let below_limit = job
                 .memory_limit_bytes
                 .zip(signals.memory_bytes)

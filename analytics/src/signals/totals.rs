@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::sample::{self, Process, ProcessKey};
 
+use super::total;
+
 /// A debt that is not paid within this many samples never will be: the parent ignores SIGCHLD.
 const DEBT_SAMPLES: u8 = 2;
 const FLOWS: [C; 3] = [C::ChildCpuMicros, C::ReadBytes, C::WriteBytes];
@@ -54,9 +56,9 @@ impl Totals {
             let unpaid = self.debts.remove(&ended.identity.key()).unwrap_or_default().0;
             let (debt, age) = self.debts.entry(heir.identity.key()).or_default();
             *age = 0;
-            debt[0] += ended.counters.get(C::CpuMicros).unwrap_or(0);
+            debt[0] = total([debt[0], ended.counters.get(C::CpuMicros).unwrap_or(0)]);
             for ((debt, flow), unpaid) in debt.iter_mut().zip(FLOWS).zip(unpaid) {
-                *debt += ended.counters.get(flow).unwrap_or(0) + unpaid;
+                *debt = total([*debt, ended.counters.get(flow).unwrap_or(0), unpaid]);
             }
         }
 
@@ -70,10 +72,14 @@ impl Totals {
                 }
             }
             let [children, read, written] = flows;
-            used.cpu_micros += rise(old, process, C::CpuMicros).unwrap_or(0) + children.unwrap_or(0);
+            used.cpu_micros = total([
+                used.cpu_micros,
+                rise(old, process, C::CpuMicros).unwrap_or(0),
+                children.unwrap_or(0),
+            ]);
             if let Some((read, written)) = read.zip(written) {
-                used.io_bytes = Some(used.io_bytes.unwrap_or(0) + read + written);
-                used.read_bytes = Some(used.read_bytes.unwrap_or(0) + read);
+                used.io_bytes = Some(total([used.io_bytes.unwrap_or(0), read, written]));
+                used.read_bytes = Some(total([used.read_bytes.unwrap_or(0), read]));
             }
         }
         self.debts.retain(|_, (_, age)| {

@@ -17,10 +17,11 @@ pub struct Parser {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const ALL: [Parser; 8] = [
+pub const ALL: [Parser; 9] = [
     host::PROC,
     host::NOTIFY,
     wire::FRAMES,
+    wire::COUNTERS,
     wire::SPOOL,
     checkpoints::CHECKPOINTS,
     recorded::JOB_LOGS,
@@ -84,16 +85,17 @@ mod tests {
 
     #[test]
     fn each_parser_takes_its_seeds_and_keeps_its_promises_for_mutations_of_them() {
+        let rounds = std::env::var("RELUME_TEST_ROUNDS").map_or(1500, |rounds| rounds.parse().unwrap());
         for Parser { name, check, seeds } in ALL {
             let (seeds, mut rng) = (seeds(), fastrand::Rng::with_seed(1));
             assert!(seeds.iter().all(|seed| check(seed)), "{name}");
-            let taken = (0..1500).filter(|round| {
+            let taken = (0..rounds).filter(|round| {
                 let mut bytes = seeds[round % seeds.len()].clone();
                 (0..rng.u8(1..4)).for_each(|_| mutate(&mut bytes, &mut rng));
                 std::panic::catch_unwind(|| check(&bytes)).unwrap_or_else(|_| panic!("{name}, round {round}"))
             });
             // Otherwise the mutations would never get past its first check, or never meet one.
-            assert!((1..1500).contains(&taken.count()), "{name}");
+            assert!((1..rounds).contains(&taken.count()), "{name}");
         }
     }
 }
