@@ -18,7 +18,7 @@ trap 'echo "line $LINENO failed" >&2' ERR
 launch() {
     case $1 in
         c*) start "$1" relume collector "${config[@]}" --state-dir "$1" --listen "127.0.0.1:$((9469 + ${1#c}))" --history-limit 4MiB ;;
-        *) start "$1" relume-agent "${config[@]}" --node "$1" --state-dir "$1" --socket "$1.socket" --peer-listen 127.0.0.1:0 --interval 100ms --slots 2 ;;
+        *) start "$1" relume-agent "${config[@]}" --node "$1" --state-dir "$1" --socket "$1.socket" --peer-listen 127.0.0.1:0 --interval 100ms --slots 5 ;;
     esac
     pids[$1]=$!
 }
@@ -27,11 +27,12 @@ for daemon in c1 n1 c2 n2; do launch "$daemon"; done
 await reaches "$api" relume_node_up 2
 relume load --steps 300 --step-time 1us --result expected > /dev/null
 
+# submit NUMBER STEP_TIME
 submit() {
     mkdir -p "jobs/$1"
     cat > "jobs/$1/job.toml" << END
 name = "job$1"
-command = ["relume", "load", "--steps", "300", "--step-time", "30ms", "--cpu", "0.01", "--checkpoints", "ck", "--checkpoint-every", "30", "--result", "result"]
+command = ["relume", "load", "--steps", "300", "--step-time", "$2", "--cpu", "0.01", "--checkpoints", "ck", "--checkpoint-every", "30", "--result", "result"]
 max_restarts = 20
 checkpoint = { path = "ck/state.*", request = { signal = "USR1" } }
 progress = { pattern = '^step (\d+)', total = 300 }
@@ -58,12 +59,16 @@ relaunch() {
 }
 
 note() { for daemon in c1 n1; do
-    echo "$daemon $SECONDS $(mib "${pids[$daemon]}" VmRSS) $(find "/proc/${pids[$daemon]}/fd" -type l | wc -l) $(du -sk --exclude 'journal.sqlite*' "$daemon" 2> /dev/null | cut -f1)"
+    echo "$daemon $SECONDS $(mib "${pids[$daemon]}" VmRSS) $(find "/proc/${pids[$daemon]}/fd" -type l | wc -l) $(du -sk --exclude 'journal.sqlite*' "$daemon" 2> /dev/null | cut -f1 || true)"
 done >> usage; }
 
 jobs=0 kills=0 SECONDS=0
 while ((SECONDS < seconds)); do
-    (($(metric "$api" 'relume_jobs{') >= 5)) || { jobs=$((jobs + 1)); submit "$jobs"; }
+    # A collector remembers its last 1,000 finished jobs. Most jobs are brief, so that it has as many within ten minutes.
+    for ((room = 10 - $(metric "$api" 'relume_jobs{'); room > 0; room--)); do
+        jobs=$((jobs + 1))
+        submit "$jobs" "$( ((jobs % 8)) && echo 1ms || echo 30ms)"
+    done
     case $((RANDOM % 40)) in
         0) relaunch n2 ;;
         9) ((RANDOM % 2)) || relaunch c2 ;;
@@ -80,9 +85,9 @@ succeeded=$(relume events --json "${config[@]}" | grep '"job_finished"' | grep -
 echo "$jobs jobs, $kills kills: $succeeded succeeded, $right with the right result; the journal has $(du -ck c1/journal.sqlite* | tail -n 1 | cut -f1) KiB"
 # The peak in the last third, against that in the second: the first is for caches to fill.
 awk -v third=$((seconds / 3)) '$2 >= third { part = $2 >= 2 * third; for (i = 3; i <= 5; i++) if ($i > peak[$1, part, i]) peak[$1, part, i] = $i; daemons[$1] }
-    END { split("RSS in MiB,descriptors,disk in KiB", names, ","); split("2 8 512", slack)
+    END { split("RSS in MiB,descriptors,disk in KiB", names, ","); split("1 8 512", slack)
         for (d in daemons) for (i = 3; i <= 5; i++) {
-            grows = peak[d, 1, i] > 1.1 * peak[d, 0, i] + slack[i - 2]; failed += grows
+            grows = peak[d, 1, i] > 1.03 * peak[d, 0, i] + slack[i - 2]; failed += grows
             printf "%s, %s: %s, then %s%s\n", d, names[i - 2], peak[d, 0, i], peak[d, 1, i], grows ? " GROWS" : "" }
         exit failed }' usage
 ((right == jobs && succeeded == jobs))
