@@ -22,8 +22,10 @@ launch() {
     esac
     pids[$1]=$!
 }
-# The first two are never killed, so that any growth shows.
-for daemon in c1 n1 c2 n2; do launch "$daemon"; done
+# The first two are never killed, so that any growth shows. Only the controller has metrics of nodes and jobs.
+launch c1
+await reaches "$api" relume_controller_term 1
+for daemon in n1 c2 n2; do launch "$daemon"; done
 await reaches "$api" relume_node_up 2
 relume load --steps 300 --step-time 1us --result expected > /dev/null
 
