@@ -62,7 +62,7 @@ fn a_job_outlives_its_time_limit() {
     let events = Events::parse(&scene.stdout("events --json"));
     assert_eq!(events.disturbances(), ["restart:time_limit"]);
     assert_eq!(events.field("job_requeued", "slurm_job"), [job.as_str()]);
-    assert_eq!(scene.read(&format!("slurm-{job}.out")).matches("step 10\n").count(), 1);
+    assert_eq!(scene.read(&format!("slurm-{job}.out")).matches("step 10 of ").count(), 1);
 }
 
 #[test]
