@@ -51,11 +51,11 @@ agent() {
     agent_beside 10000 1000
 }
 
-# Two jobs of 128 ranks, as `relume run` samples them. The recordings are kept for the next time.
+# record RANKS: two jobs, as `relume run` samples them. The recordings are kept for the next time.
 record() {
-    recordings=${XDG_CACHE_HOME:-$HOME/.cache}/relume/recordings
+    recordings=${XDG_CACHE_HOME:-$HOME/.cache}/relume/recordings-$1
     [ ! -d "$recordings" ] || return 0
-    local load=(relume load --ranks 128 --steps 160 --step-time 500ms --cpu 0.001 --memory 1MiB)
+    local load=(relume load --ranks "$1" --steps 160 --step-time 500ms --cpu 0.001 --memory 1MiB)
     relume run --observe --no-agent --state-dir recordings/healthy --progress-pattern '^step (\d+)' -- "${load[@]}" > /dev/null 2>&1
     relume run --observe --no-agent --state-dir recordings/leaking --progress-pattern '^step (\d+)' --memory-limit 2GiB -- "${load[@]}" --leak 8MiB > /dev/null 2>&1
     mv recordings "$recordings"
@@ -96,7 +96,7 @@ collector_of() {
 }
 
 collector() {
-    record
+    record 128
     prometheus_cost
     for nodes in ${NODES:-500 5000}; do collector_of "$nodes"; done
 }
@@ -131,11 +131,10 @@ for event in map(json.loads, sys.stdin):
 }
 
 diagnose() {
-    record
-    for size in '500 128' '5000 8' '5000 2'; do
+    for size in '500 128' '5000 4'; do
+        record "${size#* }"
         rm -rf history
-        # shellcheck disable=SC2086 # Two numbers.
-        relume-bench write "$recordings" $size history
+        relume-bench write "$recordings" "${size% *}" history
         local began=$EPOCHREALTIME
         relume diagnose history | tail -n 1 | awk -v began="$began" -v nodes="${size% *}" -v ranks="${size#* }" '{ "date +%s.%N" | getline now
             printf "diagnose, nodes of %d busy ranks: %.0f node-seconds a second; %d findings, for %d leaks\n", ranks, $4 / (now - began), $2, nodes / 20 }'

@@ -21,7 +21,6 @@ use relume_protocol::sample::{self, Sample};
 use crate::Outcome;
 
 pub const SECONDS: usize = 60;
-const RANKS: u32 = 128;
 /// Each node begins at another of this many samples, after as many of the job's start.
 const OFFSETS: usize = 8;
 const SCALED: [C; 6] =
@@ -70,16 +69,12 @@ impl Fleet {
         sample
     }
 
-    /// With only the last `ranks` of each job, of which the very last leaks, and in segments of the size that a collector writes.
-    pub fn write(&self, ranks: u32, history: &Path) -> Outcome {
+    /// In segments of the size that a collector writes.
+    pub fn write(&self, history: &Path) -> Outcome {
         let mut writer = Writer::open(history, u64::MAX)?;
         for second in 0..SECONDS {
             for node in 0..self.nodes {
-                let mut sample = self.sample(node, second);
-                sample
-                    .processes
-                    .retain(|process| process.identity.rank.is_none_or(|rank| rank + ranks >= RANKS));
-                writer.push(&Arc::new(sample));
+                writer.push(&Arc::new(self.sample(node, second)));
                 if writer.is_full() {
                     writer.flush(self.start)?;
                 }

@@ -16,9 +16,7 @@ fn main() -> Outcome {
     let fleet = |folder: &str, nodes: &str| Fleet::load(Path::new(folder), nodes.parse()?);
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config)),
-        ["write", folder, nodes, ranks, history] => {
-            fleet(folder, nodes)?.write(ranks.parse()?, Path::new(history))
-        }
+        ["write", folder, nodes, history] => fleet(folder, nodes)?.write(Path::new(history)),
         ["expose", folder, nodes, address] => exposition::serve(&fleet(folder, nodes)?, address),
         ["node", processes, jobs] => limits::node(processes.parse()?, jobs.parse()?),
         ["queue", jobs] => limits::queue(jobs.parse()?),
