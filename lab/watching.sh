@@ -9,8 +9,8 @@ await() {
     done
 }
 
-# Over the threads that it has now.
-cpu_nanos() { cat "/proc/$1"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
+# The process's CPU clock, which also counts threads that have ended.
+cpu_nanos() { python3 -Sc "import time; print(time.clock_gettime_ns(~$1 << 3 | 2))"; }
 mib() { awk -v key="$2:" '$1 == key { printf "%.1f", $2 / 1024 }' "/proc/$1/status"; }
 
 # endless_melt FOLDER: the LAMMPS example, without an end.
