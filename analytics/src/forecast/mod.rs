@@ -181,7 +181,7 @@ impl Forecaster {
         let runtime_s = runtime_s.filter(|&seconds| seconds > 0.0);
         for (level, key) in partition::keys(&job.traits).into_iter().enumerate() {
             let partition = self.partitions.entry(key).or_default();
-            start.iter().for_each(|start| _ = partition.running.remove(start));
+            start.iter().for_each(|&start| partition.stop(start));
             runtime_s.iter().for_each(|runtime| {
                 partition.push(level, Ended { job, time: now, runtime: runtime.ln() as f32 })
             });

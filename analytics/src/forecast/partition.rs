@@ -50,6 +50,14 @@ impl Partition {
         (self.submissions, std::mem::replace(&mut self.last_submission, now))
     }
 
+    pub fn stop(&mut self, start: u64) {
+        self.running.remove(&start);
+        // An emptied map keeps a node of over a kilobyte, and most partitions never have another job.
+        if self.running.is_empty() {
+            self.running = BTreeMap::new();
+        }
+    }
+
     pub fn push(&mut self, level: usize, ended: Ended) {
         self.ended.truncate(DEPTHS[level] - 1);
         self.ended.reserve_exact(1);

@@ -139,17 +139,24 @@ fn set(sample: &mut Sample, place: u8, counter: usize, value: Option<u64>) {
 
 const SEGMENT: &str = "000000000001";
 
-/// The input is a segment. Opening leaves it alone, and it gives only records that were written.
+/// The input is a segment. Opening leaves it alone, and its records, written anew, are how it begins.
 pub const SPOOL: Parser = Parser {
     name: "spool",
     seeds: || vec![sample(&format!("tests/formats/spool/{SEGMENT}"))],
     check: |bytes| {
-        static WRITTEN: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| records(&(SPOOL.seeds)()[0]));
         let records = records(bytes);
-        assert!(records.iter().all(|record| WRITTEN.contains(record)));
+        assert!(bytes.starts_with(&segment_of(&records)));
         !records.is_empty()
     },
 };
+
+fn segment_of(records: &[Vec<u8>]) -> Vec<u8> {
+    with_files(&[], |folder| {
+        let mut spool = Spool::open(folder, u64::MAX).expect("there is room");
+        records.iter().for_each(|record| spool.append(record).expect("there is room"));
+        std::fs::read(folder.join("000000000000")).unwrap_or_default()
+    })
+}
 
 fn records(segment: &[u8]) -> Vec<Vec<u8>> {
     with_files(&[(SEGMENT, segment)], |folder| {
