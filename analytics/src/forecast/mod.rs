@@ -14,7 +14,7 @@ mod replay;
 mod tests;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use guesses::Guess;
 use partition::{Ended, LEVELS, Partition};
@@ -29,6 +29,9 @@ const MARGIN_STEP: f64 = 0.01;
 const MOST_LESSONS: usize = 4000;
 /// Past this many partitions, the half that has been idle for longest is dropped.
 const MOST_PARTITIONS: usize = 200_000;
+/// A partition is dropped if it has had no second job by the time that its user has begun this many more. A sweep that
+/// gives each job a name of its own then neither fills memory nor pushes out the history of others.
+const MOST_ONE_OFFS: usize = 2000;
 /// A pace that has been measured holds to within this factor.
 const PACE_MARGIN: f64 = 1.25;
 /// A job that is killed at its limit takes a moment to end.
@@ -120,6 +123,8 @@ struct Open {
 #[derive(Debug, Default)]
 pub struct Forecaster {
     partitions: HashMap<partition::Key, Partition>,
+    /// Each user's last partitions that had only one job when that ended, the oldest first.
+    one_offs: HashMap<u64, VecDeque<partition::Key>>,
     open: HashMap<Ticket, Open>,
     weights: Weights,
     /// What the bounds have had to be widened by, as a logarithm.
@@ -163,6 +168,22 @@ impl Forecaster {
             self.partitions.iter().map(|(key, it)| (it.last_submission as i64, *key)).collect();
         ages.sort_unstable();
         ages[..ages.len() / 2].iter().for_each(|(_, key)| drop(self.partitions.remove(key)));
+        self.one_offs.retain(|_, keys| {
+            keys.retain(|key| self.partitions.contains_key(key));
+            keys.shrink_to_fit();
+            !keys.is_empty()
+        });
+    }
+
+    fn note_one_off(&mut self, user: u64, key: partition::Key) {
+        let keys = self.one_offs.entry(user).or_default();
+        keys.push_back(key);
+        if keys.len() > MOST_ONE_OFFS
+            && let Some(oldest) = keys.pop_front()
+            && self.partitions.get(&oldest).is_some_and(Partition::is_one_off)
+        {
+            self.partitions.remove(&oldest);
+        }
     }
 
     pub fn start(&mut self, now: f64, ticket: Ticket) {
@@ -185,6 +206,9 @@ impl Forecaster {
             runtime_s.iter().for_each(|runtime| {
                 partition.push(level, Ended { job, time: now, runtime: runtime.ln() as f32 })
             });
+            if partition.is_one_off() {
+                self.note_one_off(job.traits.user, key);
+            }
         }
         let Some(runtime_s) = runtime_s else { return };
         self.weights.learn(&lesson, runtime_s.ln() as f32);

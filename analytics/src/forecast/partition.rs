@@ -50,6 +50,10 @@ impl Partition {
         (self.submissions, std::mem::replace(&mut self.last_submission, now))
     }
 
+    pub fn is_one_off(&self) -> bool {
+        self.submissions <= 1
+    }
+
     pub fn stop(&mut self, start: u64) {
         self.running.remove(&start);
         // An emptied map keeps a node of over a kilobyte, and most partitions never have another job.

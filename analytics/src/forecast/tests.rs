@@ -64,6 +64,19 @@ fn jobs_that_are_still_running_tell_that_a_users_jobs_have_grown() {
 }
 
 #[test]
+fn a_sweep_of_unique_names_keeps_to_its_share_and_spares_other_history() {
+    let (regular, neighbours, names) = (job(1, 1, 0, 60), job(2, 1, 0, 60), 3 * MOST_ONE_OFFS as u64);
+    let mut jobs = vec![regular.clone(), neighbours.clone(), job(1, 1, 100, 60)];
+    jobs.extend((2..names).map(|name| job(1, name, 100 * name as i64, 60)));
+    let mut forecaster = Forecaster::default();
+    forecaster.replay(&jobs);
+    assert!(forecaster.partitions.len() < MOST_ONE_OFFS + 20, "{}", forecaster.partitions.len());
+
+    let probes = [regular, neighbours, job(1, 2, 0, 60), job(1, names - 2, 0, 60)];
+    assert_eq!(probes.map(|job| forecaster.submit(1e7, job.traits).1.alike), [2, 1, 0, 1]);
+}
+
+#[test]
 fn a_job_that_outlives_its_forecast_always_has_time_left() {
     let forecast = Forecaster::default().replay(&log())[3999];
     assert_eq!(forecast.after(1.0).expected_s, forecast.expected_s - 1.0);
