@@ -18,6 +18,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use relume_agent::applications::AdaptError;
 use relume_agent::runner::RunnerError;
 use relume_analytics::model::{ModelError, TrainError};
 use relume_analytics::recording::RecordingError;
@@ -190,6 +191,7 @@ fn main() -> ExitCode {
 
 fn fail(error: anyhow::Error) -> ExitCode {
     let is_wrong_file = error.is::<RecordingError>()
+        || error.is::<AdaptError>()
         || error.is::<ModelError>()
         || matches!(error.downcast_ref(), Some(CollectorError::Tls { .. }))
         || error.is::<TrainError>()

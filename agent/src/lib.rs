@@ -1,6 +1,7 @@
 //! All that touches a host: the sampler, the agent that ships its frames and watches its peers, and the runner of
 //! one job.
 
+pub mod applications;
 pub mod checkpoint;
 pub mod criu;
 mod custody;

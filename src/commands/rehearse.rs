@@ -33,8 +33,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut job, state) = args.job.load()?;
-    let plan = plan::describe(&job);
+    let (mut adapted, state) = args.job.load()?;
+    let plan = plan::describe(&adapted);
+    let job = &mut adapted.job;
     let spec = job.checkpoint.as_mut();
     spec.ok_or_else(|| {
         Wrong("the job has no checkpoints to resume from; give it a [checkpoint] table, or --format".into())
@@ -42,7 +43,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     .interval = Interval::Never;
     (job.max_restarts, job.slurm_requeue) = (job.max_restarts.max(Some(1)), false);
     let folder = job.folder.clone();
-    let runner = Runner::open(job, &state, &Begin::Resume)?.within(Allocation::from_environment());
+    let runner = Runner::open(adapted, &state, &Begin::Resume)?.within(Allocation::from_environment());
     local_jobs::register(&state);
     plan.iter().for_each(narrate::say);
 

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use relume_agent::applications::AdaptedJob;
 use relume_agent::runner::placed::output_path;
 use relume_collector::asks::Answer;
 use relume_protocol::event::{Priority, Terms, json_line};
-use relume_protocol::job_file::Job;
+use relume_protocol::job_file::JobFile;
 use relume_protocol::submission::{NewJob, Submission};
 use relume_protocol::units::parse_duration;
 use rustix::fs::Mode;
@@ -67,7 +68,7 @@ fn parse_deadline(text: &str) -> Result<Timestamp, String> {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let (job, text) = Job::load_with_text(&args.job_file)?;
+    let AdaptedJob { job, file, .. } = AdaptedJob::new(JobFile::read(Some(&args.job_file))?, None)?;
     anyhow::ensure!(
         !args.preemptible || job.request().is_some(),
         Wrong("--preemptible needs a job that saves when asked; give it a checkpoint.request".into())
@@ -88,7 +89,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO).bits();
     let submission = Submission {
         path,
-        text,
+        text: file.text().to_owned(),
         environment: variables.filter(|(name, _)| is_passed(name)).collect(),
         umask,
     };

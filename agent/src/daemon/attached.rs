@@ -158,6 +158,7 @@ fn may_say(uid: u32, entry: &Entry) -> bool {
         What::AttemptStarted { .. }
         | What::AttemptEnded { .. }
         | What::ProgressResumed { .. }
+        | What::ResumeChecked { .. }
         | What::CheckpointRequested
         | What::CheckpointCompleted { .. }
         | What::CheckpointRejected { .. }

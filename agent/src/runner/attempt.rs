@@ -12,7 +12,7 @@ use relume_protocol::signal;
 
 use super::family::Family;
 use super::steps::{self, Steps};
-use crate::checkpoint::formats;
+use crate::applications::Launch;
 use crate::criu;
 use crate::process::Member;
 use crate::progress::log::Log;
@@ -43,6 +43,7 @@ pub struct Attempt {
 impl Attempt {
     pub fn spawn(
         job: &Job,
+        launch: Launch,
         about: &JobRef,
         resume: Option<&Path>,
         steps: Option<&mut Steps>,
@@ -64,12 +65,9 @@ impl Attempt {
         environment
             .extend(socket.as_ref().map(|socket| ("NOTIFY_SOCKET", socket.path().display().to_string())));
 
-        let words = match resume {
-            _ if is_cradled => criu::attempt_command(&job.command, resume),
-            Some(path) => formats::resume_command(job, path),
-            None => job.command.clone(),
-        };
+        let words = if is_cradled { criu::attempt_command(&job.command, resume) } else { launch.command };
         let mut command = command(job, &words, &environment);
+        command.envs(launch.variables);
         // Only the foreground group may read the terminal.
         let shares_terminal = io::stdin().is_terminal() && !is_cradled;
         if !shares_terminal {

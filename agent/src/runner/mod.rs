@@ -26,6 +26,7 @@ use relume_protocol::event::{Event, Outcome};
 use relume_protocol::id::{self, JobId, is_name_char};
 use relume_protocol::job_file::{Format, Job};
 
+use crate::applications::AdaptedJob;
 use crate::checkpoint::{Ending, Found, Report, Tracker, Unreadable};
 use crate::custody::Custody;
 use crate::slurm::Allocation;
@@ -64,9 +65,13 @@ pub enum RunnerError {
     Io(#[from] io::Error),
 }
 
+/// The folder in a state folder for what an application's adapter makes.
+pub const WORKSPACE: &str = "work";
+
 /// The folder below `.relume` for a job. One without a name is known by its checkpoints, so that it stays the same
 /// job when an argument changes, or else by its command.
-pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
+pub fn state_folder(adapted: &AdaptedJob) -> PathBuf {
+    let (job, is_named) = (&adapted.job, adapted.file.is_named());
     let paths = job.checkpoint.as_ref().map(|checkpoint| &checkpoint.paths).filter(|paths| !paths.is_empty());
     let hashed =
         |label: &str, identity: &str| format!("{label}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32);
@@ -75,6 +80,7 @@ pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
     let name = match paths {
         _ if is_named && plain == job.name => plain,
         _ if is_named => hashed(&plain, &job.name),
+        _ if let Some(identity) = adapted.identity() => hashed(&plain, &identity),
         Some(paths) => hashed("job", &paths.join("\0")),
         None => hashed(&plain, &job.command.join("\0")),
     };
@@ -82,7 +88,12 @@ pub fn state_folder(job: &Job, is_named: bool) -> PathBuf {
 }
 
 /// What the job's globs match, and where a run would begin. It writes nothing.
-pub fn survey(job: &Job, state: &Path, begin: &Begin) -> Result<(Vec<Found>, Option<PathBuf>), RunnerError> {
+pub fn survey(
+    adapted: &AdaptedJob,
+    state: &Path,
+    begin: &Begin,
+) -> Result<(Vec<Found>, Option<PathBuf>), RunnerError> {
+    let job = &adapted.job;
     let Some(spec) = &job.checkpoint else { return Ok(Default::default()) };
     let past = journal::peek(state);
     let ending = if past.was_killed() { Ending::Abrupt } else { Ending::Unobserved };
@@ -94,7 +105,10 @@ pub fn survey(job: &Job, state: &Path, begin: &Begin) -> Result<(Vec<Found>, Opt
             Some(cause) => return Err(RunnerError::From { path: path.clone(), cause }),
             None => Some(path.clone()),
         },
-        Begin::Resume if past.outcome != Some(Outcome::Succeeded) => {
+        Begin::Resume
+            if past.outcome != Some(Outcome::Succeeded)
+                && (past.attempts > 0 || adapted.adopts_checkpoints()) =>
+        {
             if let Some(first) = folders.next().filter(|_| spec.are_paths_guessed && past.attempts == 0)
                 && let Some(other) = folders.find(|other| *other != first)
             {
@@ -108,9 +122,9 @@ pub fn survey(job: &Job, state: &Path, begin: &Begin) -> Result<(Vec<Found>, Opt
 }
 
 /// A format's guess at the paths may match the checkpoints of several runs.
-fn check_guess(job: &Job, state: &Path) -> Result<(), RunnerError> {
-    let is_guessed = job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed);
-    is_guessed.then(|| survey(job, state, &Begin::Resume)).transpose().map(drop)
+fn check_guess(adapted: &AdaptedJob, state: &Path) -> Result<(), RunnerError> {
+    let is_guessed = adapted.job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed);
+    is_guessed.then(|| survey(adapted, state, &Begin::Resume)).transpose().map(drop)
 }
 
 /// Whether this host has what the job's format needs. Gives CRIU's version, if that is the one.
@@ -121,7 +135,7 @@ pub fn check_host(job: &Job) -> Result<Option<String>, RunnerError> {
 
 /// A job whose state folder is open and locked, and that is ready to start.
 pub struct Runner {
-    job: Job,
+    adapted: AdaptedJob,
     id: JobId,
     journal: Journal,
     past: Past,
@@ -133,10 +147,11 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn open(job: Job, state: &Path, begin: &Begin) -> Result<Self, RunnerError> {
-        check_host(&job)?;
+    pub fn open(adapted: AdaptedJob, state: &Path, begin: &Begin) -> Result<Self, RunnerError> {
+        let job = &adapted.job;
+        check_host(job)?;
         if *begin == Begin::Resume {
-            check_guess(&job, state)?;
+            check_guess(&adapted, state)?;
         }
         let (mut journal, mut past) = Journal::open(state)?;
         let state = state.canonicalize()?;
@@ -146,7 +161,8 @@ impl Runner {
             past.job.clone().filter(|(id, home)| id.belongs_to(uid) && *home == state).map(|(id, _)| id);
         let has_finished = past.outcome == Some(Outcome::Succeeded);
 
-        let starts_over = has_finished || *begin != Begin::Resume;
+        let is_new = past.job.is_none() && !adapted.adopts_checkpoints();
+        let starts_over = has_finished || is_new || *begin != Begin::Resume;
         let standings = if starts_over { &[][..] } else { &past.standings };
         let mut tracker =
             job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, standings));
@@ -178,6 +194,7 @@ impl Runner {
             }
         };
         if let Some(tracker) = tracker.as_mut().filter(|_| starts_over) {
+            adapted.clear_workspace(from);
             tracker.start_over(from)?;
             for report in tracker.take_reports() {
                 if let Report::Standing(fingerprint, standing) = report {
@@ -186,7 +203,7 @@ impl Runner {
             }
         }
         journal.sync().map_err(|cause| JournalError::Io { path: state.clone(), cause })?;
-        Ok(Self { job, id, journal, past, tracker, state, placed: None, allocation: None })
+        Ok(Self { adapted, id, journal, past, tracker, state, placed: None, allocation: None })
     }
 
     /// The job runs in this Slurm job, which is requeued as `slurm_requeue` says.

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use relume_protocol::command::Start;
 use relume_protocol::event::{Event, Outcome};
 use relume_protocol::id::{self, JobId};
-use relume_protocol::job_file::Job;
+use relume_protocol::job_file::JobFile;
+use relume_protocol::settings_file::SettingsError;
 use relume_protocol::submission::Submission;
 use relume_store::fence::{Fence, FenceError};
 use relume_store::{Access, Store, StoreError};
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::journal::{self, Journal, JournalError, Record};
 use super::life::Placed;
 use super::{Connection, Runner, User};
+use crate::applications::AdaptedJob;
 use crate::checkpoint::{Standing, Tracker, standing_of};
 use crate::custody::Custody;
 use crate::socket::Address;
@@ -73,10 +75,13 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     }
     rustix::process::umask(rustix::fs::Mode::from_bits_truncate(submission.umask & 0o077));
     submission.environment.insert(PLACEMENT_VARIABLE.into(), placement_mark(&id, placement));
-    let job = Job::from_text(&submission.path, &submission.text)
-        .map_err(|error| format!("{:?}: {}", error.path, error.problem))?;
-    let job = Job { environment: Some(submission.environment), ..job };
-    super::check_host(&job)?;
+    let brief = |error: SettingsError| format!("{:?}: {}", error.path, error.problem);
+    let file = JobFile::from_text(&submission.path, &submission.text).map_err(brief)?;
+    let adapted = AdaptedJob::new(file, Some(submission.environment))?;
+    let placements = adapted.job.folder.join(".relume").join(id.as_str());
+    let adapted = adapted.in_workspace(placements.join(super::WORKSPACE)).map_err(brief)?;
+    let job = &adapted.job;
+    super::check_host(job)?;
 
     let path = output_path(&job.folder, &id);
     let output = OpenOptions::new()
@@ -84,10 +89,9 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
         .append(true)
         .open(&path)
         .map_err(|cause| format!("cannot write {path:?}: {cause}"))?;
-    let placements = job.folder.join(".relume").join(id.as_str());
     let state = placements.join(placement.to_string());
     if !start.has_run {
-        super::check_guess(&job, &state)?;
+        super::check_guess(&adapted, &state)?;
     }
     let (mut journal, mut past) = match Journal::open(&state) {
         Err(JournalError::Locked(_)) => return Ok(()),
@@ -136,7 +140,7 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
         Arc::new(Custody::new(store, placement, fence)),
     );
     let folder = job.folder.clone();
-    Runner { job, id, journal, past, tracker, state, placed: Some(placed), allocation: None }.run(
+    Runner { adapted, id, journal, past, tracker, state, placed: Some(placed), allocation: None }.run(
         connection,
         false,
         |event| witness(event, &folder),

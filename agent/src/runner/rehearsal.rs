@@ -203,7 +203,7 @@ pub fn rehearse(
     runner.past.unconfirmed.clear();
     let (mut ours, theirs) = UnixStream::pair()?;
     ours.write_all(&json_line(&FromAgent::Welcome { node: crate::host_name(), interval: INTERVAL }))?;
-    let (job, job_id): (&Job, _) = (&runner.job, runner.id.clone());
+    let (job, job_id): (&Job, _) = (&runner.adapted.job, runner.id.clone());
     let settle = job.checkpoint.as_ref().map(|spec| spec.settle).unwrap_or_default();
     let mut rehearsal = Rehearsal::new(job.request().map(|request| request.stops), settle);
     let connection = Connection::over(theirs, &job_id)?;

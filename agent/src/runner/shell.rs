@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use relume_protocol::command::{FromAgent, Wish};
 use relume_protocol::event::{Event, JobRef, Reason, What};
 use relume_protocol::id::{self, JobId};
-use relume_protocol::job_file::Job;
 use relume_protocol::sample::{JobSample, Phase};
 use rustix::process::WaitOptions;
 
@@ -24,6 +23,7 @@ use super::recorder::Recorder;
 use super::signals::{self, Caught};
 use super::steps::Steps;
 use super::{Runner, clerk, keeper, wishes};
+use crate::applications::{AdaptedJob, Refusal};
 use crate::checkpoint::copier::{Copied, Copier};
 use crate::checkpoint::shelf::Shelf;
 use crate::checkpoint::watcher::{Activity, Ask, Told, Watcher};
@@ -53,7 +53,7 @@ struct Placement {
 }
 
 struct Shell<W> {
-    job: Job,
+    adapted: AdaptedJob,
     id: JobId,
     memory_limit_bytes: Option<u64>,
     tick: Duration,
@@ -75,7 +75,8 @@ struct Shell<W> {
 }
 
 pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut(&Event)) -> io::Result<u8> {
-    let Runner { job, id, journal, past, tracker, state, placed, allocation } = runner;
+    let Runner { adapted, id, journal, past, tracker, state, placed, allocation } = runner;
+    let job = &adapted.job;
     let (messages, inbox) = channel();
     let family = Family::found()?;
     let is_ending = signals::listen(teller(&messages, Message::Signal))?;
@@ -156,7 +157,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         is_ending,
         requests: 0,
         exit_status: None,
-        job,
+        adapted,
         id,
     };
     shell.carry_out(effects);
@@ -262,8 +263,11 @@ impl<W: FnMut(&Event)> Shell<W> {
                 let mut attempt = self.attempt.take()?;
                 attempt.close(|| self.is_ending.load(Ordering::Relaxed));
                 attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
-                let emptied =
-                    Input::Emptied { step: attempt.progress.step(), has_moved: attempt.progress.has_moved() };
+                let emptied = Input::Emptied {
+                    step: attempt.progress.step(),
+                    has_moved: attempt.progress.has_moved(),
+                    shortfall: self.life.has_exited_cleanly().then(|| self.adapted.shortfall()).flatten(),
+                };
                 let Some(steps) = &self.steps else { return Some(emptied) };
                 let _ = steps.clerk.send(clerk::Ask::Clear { emptied, has_steps: steps.has_any });
             }
@@ -314,11 +318,16 @@ impl<W: FnMut(&Event)> Shell<W> {
         let about = self.about();
         let attempt = about.attempt;
         let tell = teller(&self.messages, move |notice| Message::Notice { attempt, notice });
+        let launch = match self.adapted.launch(resume) {
+            Ok(launch) => launch,
+            Err(Refusal(cause)) => return Input::SpawnFailed { cause, status: 1 },
+        };
+        let program = launch.command[0].clone();
         self.ask(Ask::Watch);
-        match Attempt::spawn(&self.job, &about, resume, self.steps.as_mut(), self.tick, tell) {
+        match Attempt::spawn(&self.adapted.job, launch, &about, resume, self.steps.as_mut(), self.tick, tell)
+        {
             Ok(attempt) => Input::Spawned { pid: self.attempt.insert(attempt).pid },
             Err(error) => {
-                let program = &self.job.command_from(resume.map(|_| ""))[0];
                 let cause = format!("cannot start {program:?}: {error}; check `command`, and your PATH");
                 // As a shell has it.
                 Input::SpawnFailed {
@@ -334,7 +343,7 @@ impl<W: FnMut(&Event)> Shell<W> {
         self.look_for_tasks(true);
         let processes = (&self.family, self.steps.as_ref());
         match self.attempt.as_mut()?.request(
-            &self.job,
+            &self.adapted.job,
             processes,
             self.requests,
             self.life.is_asked_to_stop(),
@@ -452,7 +461,7 @@ impl<W: FnMut(&Event)> Shell<W> {
             phase: self.life.phase(),
             memory_limit_bytes: self.memory_limit_bytes,
             save_time: self.life.save_time(),
-            ..JobSample::starting(self.id.clone(), self.job.name.clone(), self.life.attempt())
+            ..JobSample::starting(self.id.clone(), self.adapted.job.name.clone(), self.life.attempt())
         };
         if let Some(attempt) = &mut self.attempt {
             let seen = attempt.scanner.take();
@@ -487,7 +496,11 @@ impl<W: FnMut(&Event)> Shell<W> {
     }
 
     fn about(&self) -> JobRef {
-        JobRef { job: self.job.name.clone(), job_id: self.id.clone(), attempt: self.life.attempt().max(1) }
+        JobRef {
+            job: self.adapted.job.name.clone(),
+            job_id: self.id.clone(),
+            attempt: self.life.attempt().max(1),
+        }
     }
 
     fn record(&mut self, what: What) {

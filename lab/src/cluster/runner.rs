@@ -197,7 +197,7 @@ impl Runner {
                 });
             }
             Effect::Sweep if self.process.is_none() => {
-                self.feed(net, Input::Emptied { step: None, has_moved: true })
+                self.feed(net, Input::Emptied { step: None, has_moved: true, shortfall: None })
             }
             Effect::Claim(_) | Effect::Close(_) | Effect::Confirm(_) => self.waiting.push(effect),
             Effect::Exit(_) => self.has_exited = true,

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
+use relume_agent::applications::AdaptedJob;
 use relume_agent::runner::{self, Begin};
-use relume_protocol::job_file::Job;
+use relume_protocol::job_file::JobFile;
 
 use super::{Parser, sample, source, with_files};
 
@@ -55,7 +56,8 @@ pub const CHECKPOINTS: Parser = Parser {
             let text = format!(
                 "command = ['x']\ncheckpoint = {{ format = '{format}', path = '{glob}' }}\nprogress.pattern = '(1)'"
             );
-            let job = Job::from_text(&folder.join("job.toml"), &text).expect("it is sound");
+            let file = JobFile::from_text(&folder.join("job.toml"), &text).expect("it is sound");
+            let job = AdaptedJob::new(file, None).expect("it is sound");
             let (_, start) =
                 runner::survey(&job, &folder.join("state"), &Begin::Resume).expect("every file can be read");
             assert_eq!(std::fs::read(folder.join(name)).ok().as_deref(), Some(bytes));

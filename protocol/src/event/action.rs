@@ -31,6 +31,8 @@ word_enum! {
         Succeeded = "succeeded",
         Failed = "failed",
         Cancelled = "cancelled",
+        /// Only of an action: the job runs again, and nothing showed whether it went on from its checkpoint.
+        Unknown = "unknown",
     }
 }
 
@@ -40,7 +42,7 @@ word_enum! {
         Crash = "crash",
         /// The job passed its declared limit on time without progress, and no controller acted.
         Stall = "stall",
-        /// The job stopped after a requested save, as it declared that it would.
+        /// The job saved and stopped short of its end: on a request, as it declared that it would, or by itself.
         StoppedToSave = "stopped_to_save",
         Hang = "hang",
         MemoryLeak = "memory_leak",

@@ -82,6 +82,11 @@ pub enum What {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         step: Option<u64>,
     },
+    /// Whether an attempt that was given a checkpoint went on from it. It comes once for each such attempt.
+    ResumeChecked {
+        verdict: ResumeVerdict,
+        evidence: String,
+    },
     CheckpointRequested,
     CheckpointCompleted {
         path: String,
@@ -314,6 +319,15 @@ word_enum! {
     }
 }
 
+word_enum! {
+    ResumeVerdict {
+        Resumed = "resumed",
+        /// The checkpoint was not opened, and the steps began again.
+        Ignored = "ignored",
+        Unknown = "unknown",
+    }
+}
+
 /// What the job's owner has declared, and so what a controller may ask of it. The default is nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
@@ -340,6 +354,9 @@ pub struct Allows {
     /// It leaves the time between its saves to the controller.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub auto_interval: bool,
+    /// Its runner follows each resume with a `resume_checked`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resume_check: bool,
 }
 
 /// One line of JSON, with its newline.

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use super::{Action, ActionKind, Departure, Event, Finding, FindingKind, Outcome, Reason, What};
+use super::{
+    Action, ActionKind, Departure, Event, Finding, FindingKind, Outcome, Reason, ResumeVerdict, What,
+};
 use crate::text::Plain;
 use crate::units::{seconds, size, span};
 
@@ -49,6 +51,11 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
                 step.map_or_else(String::new, |step| format!(", at step {step}"))
             )
         }
+        What::ResumeChecked { verdict, evidence } => match verdict {
+            ResumeVerdict::Resumed => format!("attempt {attempt} has resumed: {evidence}"),
+            ResumeVerdict::Ignored => format!("attempt {attempt} has ignored its checkpoint: {evidence}"),
+            ResumeVerdict::Unknown => format!("whether attempt {attempt} has resumed is unknown: {evidence}"),
+        },
         What::AlertReceived(alert) => {
             format!("the alert {} fires, and calls for a {}", alert.name, noun(alert.action))
         }
@@ -84,6 +91,9 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         What::ActionStarted(action) => format!("{}: {}", deed(action), action.detail),
         What::ActionFinished { action, outcome: Outcome::Cancelled } => {
             format!("the {} was cancelled: {}", noun(action.action), action.detail)
+        }
+        What::ActionFinished { action, outcome: Outcome::Unknown } => {
+            format!("the {} is done, and its outcome is unknown: {}", noun(action.action), action.detail)
         }
         What::ActionFinished { action, outcome } => {
             format!("the {} {outcome}: {}", noun(action.action), action.detail)

@@ -1,9 +1,10 @@
 //! The job file: what to run, how it saves, and how it shows progress.
 
+mod defaults;
+mod file;
 mod resolve;
 #[cfg(test)]
 mod tests;
-mod usual;
 mod written;
 
 use std::collections::BTreeMap;
@@ -12,10 +13,12 @@ use std::time::Duration;
 
 use regex::bytes::Regex;
 
+pub use defaults::Defaults;
+pub use file::JobFile;
 pub use written::{Paths, Written, WrittenCheckpoint, WrittenRequest};
 
 use crate::event::Allows;
-use crate::settings_file::{SettingsError, SettingsFile};
+use crate::settings_file::SettingsError;
 use crate::text::word_enum;
 
 /// Stands for the checkpoint's path in `resume` and `resume_args`.
@@ -57,6 +60,22 @@ word_enum! {
         HuggingFace = "huggingface",
         Orbax = "orbax",
         Criu = "criu",
+        Lightning = "lightning",
+        OpenMm = "openmm",
+        OpenFoam = "openfoam",
+        Cp2k = "cp2k",
+        /// That of the application which the command runs. A runner replaces it before the job starts.
+        Auto = "auto",
+    }
+}
+
+word_enum! {
+    /// What becomes of an attempt that was given a checkpoint, and was seen to begin again.
+    #[derive(Default)]
+    IfIgnored {
+        #[default]
+        Stop = "stop",
+        Continue = "continue",
     }
 }
 
@@ -73,6 +92,7 @@ pub struct Checkpoint {
     pub settle: Duration,
     /// The longest that a save may show no sign of life.
     pub save_within: Duration,
+    pub if_ignored: IfIgnored,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -126,25 +146,20 @@ pub struct Progress {
 impl Job {
     /// Reads a job file, if there is one, lets `overrides` apply the command line, and checks the whole.
     pub fn load(path: Option<&Path>, overrides: impl FnOnce(&mut Written)) -> Result<Self, SettingsError> {
-        let file = match path {
-            Some(path) => SettingsFile::read(path, written::EXAMPLES)?,
-            None => SettingsFile::new(Path::new("the command line"), String::new(), written::EXAMPLES),
-        };
-        let mut written: Written = file.parse()?;
-        overrides(&mut written);
-        resolve::resolve(written, path, &file)
+        let mut file = JobFile::read(path)?;
+        overrides(&mut file.written);
+        file.resolve_by_format()
     }
 
     /// Checks a job file and gives its text too, for a node to run it from.
     pub fn load_with_text(path: &Path) -> Result<(Self, String), SettingsError> {
-        let file = SettingsFile::read(path, written::EXAMPLES)?;
-        Ok((resolve::resolve(file.parse()?, Some(path), &file)?, file.text().to_owned()))
+        let file = JobFile::read(Some(path))?;
+        Ok((file.resolve_by_format()?, file.text().to_owned()))
     }
 
     /// The job whose file at `path` held `text`. Its folder must exist.
     pub fn from_text(path: &Path, text: &str) -> Result<Self, SettingsError> {
-        let file = SettingsFile::new(path, text.to_owned(), written::EXAMPLES);
-        resolve::resolve(file.parse()?, Some(path), &file)
+        JobFile::from_text(path, text)?.resolve_by_format()
     }
 
     /// The command of an attempt that resumes from `checkpoint`, or of one that starts from the beginning.
@@ -169,6 +184,7 @@ impl Job {
             by_hand: true,
             requeue: false,
             gpu_fault: true,
+            resume_check: self.checkpoint.is_some(),
             auto_interval: self
                 .checkpoint
                 .as_ref()

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::usual::Usual;
+use super::defaults::Defaults;
 use super::written::{Paths, Written, WrittenCheckpoint, WrittenProgress, WrittenRequest};
 use super::{
-    Checkpoint, DUMP_PREFIX, Format, Interval, Job, MAX_NAME_BYTES, PLACEHOLDER, Progress, Request,
-    RequestBy, Target,
+    Checkpoint, DUMP_PREFIX, Format, IfIgnored, Interval, Job, JobFile, MAX_NAME_BYTES, PLACEHOLDER,
+    Progress, Request, RequestBy, Target,
 };
 use crate::id::stable_hash;
 use crate::settings_file::{SettingsError, SettingsFile};
@@ -25,17 +25,16 @@ const SAVE_WITHIN: Duration = Duration::from_secs(1800);
 /// Start-up may take this long in a job that declares only `stall_after`.
 const START_WITHIN: Duration = Duration::from_secs(3600);
 
-pub fn resolve(mut written: Written, path: Option<&Path>, file: &SettingsFile) -> Result<Job> {
+pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Result<Job> {
+    let (mut written, file) = (job_file.written.clone(), &job_file.file);
     check_command("command", &written.command, file)?;
-    let format = written.checkpoint.as_ref().and_then(|table| table.format.as_deref());
-    let format = file.value("checkpoint.format", format, str::parse)?.unwrap_or(Format::Files);
-    let mut usual = Usual::of(format, &written.command);
     if format == Format::Criu {
         let folder = dump_folder(&mut written, file)?;
-        usual.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
-        usual.request = Some(Request { by: RequestBy::Dump(folder.into()), stops: false });
+        defaults.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
+        defaults.request = Some(Request { by: RequestBy::Dump(folder.into()), stops: false });
     }
-    let checkpoint = written.checkpoint.map(|table| checkpoint(table, format, &usual, file)).transpose()?;
+    let checkpoint =
+        written.checkpoint.map(|table| checkpoint(table, format, &defaults, file)).transpose()?;
 
     let resume = match (written.resume, written.resume_args) {
         (Some(_), Some(_)) => return Err(file.fault("resume", "give `resume` or `resume_args`, not both")),
@@ -49,21 +48,22 @@ pub fn resolve(mut written: Written, path: Option<&Path>, file: &SettingsFile) -
             let resume = [written.command.clone(), args].concat();
             check_command("resume_args", &resume, file).map(|()| resume)?
         }
-        (None, None) => usual.resume(&written.command),
+        (None, None) => defaults.resume(&written.command),
     };
 
-    let named_after = path.and_then(Path::file_stem).or_else(|| Path::new(&written.command[0]).file_name());
+    let named_after = job_file
+        .path
+        .as_deref()
+        .and_then(Path::file_stem)
+        .or_else(|| Path::new(&written.command[0]).file_name());
     let name = written.name.unwrap_or_else(|| named_after.unwrap_or_default().to_string_lossy().into_owned());
     if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
         return Err(file.fault("name", format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no NUL")));
     }
 
-    let folder = path.and_then(Path::parent).filter(|folder| !folder.as_os_str().is_empty());
-    let folder = folder.unwrap_or(Path::new(".")).canonicalize();
     Ok(Job {
         name,
-        folder: folder
-            .map_err(|error| file.fault("command", format!("its folder cannot be used: {error}")))?,
+        folder: job_file.folder()?,
         command: written.command,
         resume,
         memory_limit_bytes: file.value("memory_limit", written.memory_limit.as_deref(), parse_size)?,
@@ -72,7 +72,7 @@ pub fn resolve(mut written: Written, path: Option<&Path>, file: &SettingsFile) -
             .value("stop_timeout", written.stop_timeout.as_deref(), parse_duration)?
             .unwrap_or(STOP_TIMEOUT),
         checkpoint,
-        progress: progress(written.progress, &usual, file)?,
+        progress: progress(written.progress, &defaults, file)?,
         slurm_requeue: written.slurm.requeue,
         environment: None,
     })
@@ -120,7 +120,7 @@ fn needs_checkpoint(key: &str, file: &SettingsFile) -> SettingsError {
     }
 }
 
-fn check_command(key: &str, words: &[String], file: &SettingsFile) -> Result<()> {
+pub(super) fn check_command(key: &str, words: &[String], file: &SettingsFile) -> Result<()> {
     if words.first().is_none_or(String::is_empty) {
         Err(file.fault(key, "no program is given"))
     } else if words.iter().any(|word| word.contains('\0')) {
@@ -137,14 +137,14 @@ fn is_word(text: &str, word: &str) -> bool {
 fn checkpoint(
     written: WrittenCheckpoint,
     format: Format,
-    usual: &Usual,
+    defaults: &Defaults,
     file: &SettingsFile,
 ) -> Result<Checkpoint> {
-    let are_paths_guessed = written.path.is_none() && usual.are_paths_guessed;
+    let are_paths_guessed = written.path.is_none() && defaults.are_paths_guessed;
     let paths = match written.path {
         Some(Paths::One(path)) => vec![path],
         Some(Paths::Several(paths)) => paths,
-        None => usual.paths.clone(),
+        None => defaults.paths.clone(),
     };
     for path in &paths {
         file.value("checkpoint.path", Some(path), |path| match glob::Pattern::new(path) {
@@ -154,7 +154,7 @@ fn checkpoint(
         })?;
     }
 
-    let request = written.request.map(|table| request(table, file)).transpose()?.or(usual.request.clone());
+    let request = written.request.map(|table| request(table, file)).transpose()?.or(defaults.request.clone());
     let interval = file.value("checkpoint.interval", written.interval.as_deref(), |text| match text {
         _ if is_word(text, "auto") => Ok(Interval::Auto),
         _ if is_word(text, "never") => Ok(Interval::Never),
@@ -180,6 +180,9 @@ fn checkpoint(
         interval,
         settle,
         save_within: save_within.unwrap_or(SAVE_WITHIN),
+        if_ignored: file
+            .value("checkpoint.if_ignored", written.if_ignored.as_deref(), str::parse)?
+            .unwrap_or_default(),
     })
 }
 
@@ -206,7 +209,7 @@ fn request(written: WrittenRequest, file: &SettingsFile) -> Result<Request> {
     Ok(Request { by, stops: written.stops })
 }
 
-fn progress(written: WrittenProgress, usual: &Usual, file: &SettingsFile) -> Result<Progress> {
+fn progress(written: WrittenProgress, defaults: &Defaults, file: &SettingsFile) -> Result<Progress> {
     if written.total == Some(0) {
         return Err(file.fault("progress.total", "the number of steps must be above zero"));
     }
@@ -216,10 +219,10 @@ fn progress(written: WrittenProgress, usual: &Usual, file: &SettingsFile) -> Res
         file.value("progress.start_within", written.start_within.as_deref(), parse_duration)?;
     Ok(Progress {
         // A pattern of the user's own is meant for the job's output, unless they name a log.
-        log: written.log.or(usual.log.clone().filter(|_| written.pattern.is_none())).map(PathBuf::from),
-        is_pattern_guessed: written.pattern.is_none() && usual.is_pattern_guessed,
-        pattern: file.value("progress.pattern", written.pattern.as_deref().or(usual.pattern), pattern)?,
-        total: written.total,
+        log: written.log.or(defaults.log.clone().filter(|_| written.pattern.is_none())).map(PathBuf::from),
+        is_pattern_guessed: written.pattern.is_none() && defaults.is_pattern_guessed,
+        pattern: file.value("progress.pattern", written.pattern.as_deref().or(defaults.pattern), pattern)?,
+        total: written.total.or(defaults.total),
         stall_after,
         start_within: start_within.or(stall_after.map(|stall_after| stall_after.max(START_WITHIN))),
     })

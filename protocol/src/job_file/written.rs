@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::settings_file::Examples;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Written {
     pub name: Option<String>,
@@ -19,7 +19,7 @@ pub struct Written {
     pub slurm: WrittenSlurm,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenCheckpoint {
     pub format: Option<String>,
@@ -28,16 +28,17 @@ pub struct WrittenCheckpoint {
     pub interval: Option<String>,
     pub settle: Option<String>,
     pub save_within: Option<String>,
+    pub if_ignored: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(untagged, expecting = "expected a glob, or a list of globs")]
 pub enum Paths {
     One(String),
     Several(Vec<String>),
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenRequest {
     pub signal: Option<String>,
@@ -47,7 +48,7 @@ pub struct WrittenRequest {
     pub stops: bool,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenProgress {
     pub log: Option<String>,
@@ -57,7 +58,7 @@ pub struct WrittenProgress {
     pub start_within: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenSlurm {
     pub requeue: bool,
@@ -80,6 +81,7 @@ pub const EXAMPLES: Examples = &[
     ("checkpoint.interval", r#"interval = "30m", "auto" or "never""#),
     ("checkpoint.settle", r#"settle = "5s""#),
     ("checkpoint.save_within", r#"save_within = "30m""#),
+    ("checkpoint.if_ignored", r#"if_ignored = "stop" or "continue""#),
     ("progress", r#"[progress], with pattern = 'step (\d+)' below it"#),
     ("progress.log", r#"log = "train.log""#),
     ("progress.pattern", r"pattern = 'step (\d+)'"),

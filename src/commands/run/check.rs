@@ -3,21 +3,22 @@
 use std::io::Write;
 use std::path::Path;
 
+use relume_agent::applications::AdaptedJob;
 use relume_agent::runner::{self, Begin};
-use relume_protocol::job_file::Job;
 use relume_protocol::text::Plain;
 use relume_protocol::units::size;
 
 const MOST_LISTED: usize = 20;
 
-pub fn run(job: &Job, state: &Path, begin: &Begin, out: &mut impl Write) -> anyhow::Result<()> {
+pub fn run(adapted: &AdaptedJob, state: &Path, begin: &Begin, out: &mut impl Write) -> anyhow::Result<()> {
+    let job = &adapted.job;
     let mut say = |line: String| writeln!(out, "{}", Plain(line));
-    super::plan::describe(job).into_iter().try_for_each(&mut say)?;
+    super::plan::describe(adapted).into_iter().try_for_each(&mut say)?;
     runner::check_host(job)?.into_iter().try_for_each(|version| say(format!("CRIU {version} works here")))?;
     if job.checkpoint.is_none() {
         return Ok(());
     }
-    let (found, start) = runner::survey(job, state, begin)?;
+    let (found, start) = runner::survey(adapted, state, begin)?;
     let short = |path: &Path| path.strip_prefix(&job.folder).unwrap_or(path).display().to_string();
     say(format!(
         "matched: {}",

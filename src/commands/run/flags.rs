@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use relume_agent::applications::AdaptedJob;
 use relume_agent::runner;
-use relume_protocol::job_file::{Job, Paths, Written, WrittenCheckpoint, WrittenRequest};
-use relume_protocol::settings_file::SettingsError;
+use relume_protocol::job_file::{JobFile, Paths, Written, WrittenCheckpoint, WrittenRequest};
 
 #[derive(clap::Args)]
 pub struct JobChoice {
@@ -23,16 +23,16 @@ pub struct JobChoice {
 
 impl JobChoice {
     /// The job, and its state folder.
-    pub fn load(self) -> Result<(Job, PathBuf), SettingsError> {
-        let is_named = self.job_file.is_some() || self.flags.name.is_some();
-        let job = Job::load(self.job_file.as_deref(), |written| {
-            if !self.command.is_empty() {
-                written.command = self.command;
-            }
-            self.flags.apply(written);
-        })?;
-        let state = self.state_dir.unwrap_or_else(|| runner::state_folder(&job, is_named));
-        Ok((job, state))
+    pub fn load(self) -> anyhow::Result<(AdaptedJob, PathBuf)> {
+        let mut file = JobFile::read(self.job_file.as_deref())?;
+        if !self.command.is_empty() {
+            file.written.command = self.command;
+        }
+        self.flags.apply(&mut file.written);
+        let adapted = AdaptedJob::new(file, None)?;
+        let state = self.state_dir.unwrap_or_else(|| runner::state_folder(&adapted));
+        let workspace = std::path::absolute(state.join(runner::WORKSPACE))?;
+        Ok((adapted.in_workspace(workspace)?, state))
     }
 }
 
@@ -46,7 +46,7 @@ struct JobFlags {
     /// A glob for the job's checkpoints
     #[arg(long, value_name = "GLOB")]
     checkpoint: Option<String>,
-    /// Their format: files, lammps, gromacs, torch, torch-dcp, huggingface, orbax or criu
+    /// Their format: auto finds the application. Or files, lammps, gromacs, openfoam, cp2k, openmm, lightning, huggingface, torch, torch-dcp, orbax or criu
     #[arg(long, value_name = "F")]
     format: Option<String>,
     /// A word to add to the command when it resumes; {checkpoint} stands for the path. Repeat it for more
@@ -58,6 +58,9 @@ struct JobFlags {
     /// How often to ask for a checkpoint: a duration, auto or never
     #[arg(long, value_name = "D")]
     checkpoint_interval: Option<String>,
+    /// What becomes of an attempt that ignores its checkpoint and begins again: stop or continue
+    #[arg(long, value_name = "WORD")]
+    if_ignored: Option<String>,
     /// The memory that the job must stay below
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<String>,
@@ -98,7 +101,13 @@ impl JobFlags {
         if !self.resume_arg.is_empty() {
             (job.resume, job.resume_args) = (None, Some(self.resume_arg));
         }
-        let texts = [&self.checkpoint, &self.format, &self.request_signal, &self.checkpoint_interval];
+        let texts = [
+            &self.checkpoint,
+            &self.format,
+            &self.request_signal,
+            &self.checkpoint_interval,
+            &self.if_ignored,
+        ];
         if texts.iter().any(|flag| flag.is_some()) {
             let checkpoint = job.checkpoint.get_or_insert_with(WrittenCheckpoint::default);
             let request = self
@@ -108,6 +117,7 @@ impl JobFlags {
             set(&mut checkpoint.format, self.format);
             set(&mut checkpoint.request, request);
             set(&mut checkpoint.interval, self.checkpoint_interval);
+            set(&mut checkpoint.if_ignored, self.if_ignored);
         }
     }
 }

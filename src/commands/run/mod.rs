@@ -81,7 +81,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut job, state) = args.job.load()?;
+    let (mut adapted, state) = args.job.load()?;
     let model = args.model.load()?;
     let begin = match args.from {
         Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
@@ -89,7 +89,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => Begin::Resume,
     };
     if args.check {
-        return check::run(&job, &state, &begin, &mut std::io::stdout()).map(|()| ExitCode::SUCCESS);
+        return check::run(&adapted, &state, &begin, &mut std::io::stdout()).map(|()| ExitCode::SUCCESS);
     } else if args.detached {
         rustix::process::setsid()?;
     } else if args.detach {
@@ -100,18 +100,18 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         file.with_context(|| Wrong(format!("cannot open {path:?} for --events")))
     };
     let (mut witness, folder) =
-        (Witness::new(args.events.as_deref().map(open).transpose()?), job.folder.clone());
+        (Witness::new(args.events.as_deref().map(open).transpose()?), adapted.job.folder.clone());
     let listener =
         args.listen.as_deref().map(|address| super::collector::listen(address, "http")).transpose()?;
-    let batch = Batch::find(&mut job, &state);
+    let batch = Batch::find(&mut adapted.job, &state);
     if batch.has_succeeded {
         narrate::say("the job has succeeded in an earlier allocation of this Slurm job");
         return Ok(ExitCode::SUCCESS);
     }
     let begin = if batch.is_rerun { Begin::Resume } else { begin };
 
-    let plan = plan::describe(&job);
-    let runner = Runner::open(job, &state, &begin)?.within(batch.allocation);
+    let plan = plan::describe(&adapted);
+    let runner = Runner::open(adapted, &state, &begin)?.within(batch.allocation);
     local_jobs::register(&state);
     plan.iter().chain(&batch.notes).for_each(narrate::say);
 

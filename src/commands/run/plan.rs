@@ -1,10 +1,12 @@
 //! What relume has understood of a job, in words.
 
-use relume_protocol::job_file::{Format, Interval, Job, RequestBy};
+use relume_agent::applications::AdaptedJob;
+use relume_protocol::job_file::{Format, Interval, RequestBy};
 use relume_protocol::signal;
 use relume_protocol::units::{size, span};
 
-pub fn describe(job: &Job) -> Vec<String> {
+pub fn describe(adapted: &AdaptedJob) -> Vec<String> {
+    let job = &adapted.job;
     let mut lines = Vec::new();
     match &job.checkpoint {
         Some(checkpoint) => {
@@ -16,6 +18,7 @@ pub fn describe(job: &Job) -> Vec<String> {
             lines.push(format!("checkpoints: {paths} ({} format)", checkpoint.format));
             lines.push(match job.resume.strip_prefix(&job.command[..]) {
                 _ if checkpoint.format == Format::Criu => "resuming: CRIU restores its processes".into(),
+                _ if let Some(how) = adapted.describe_resume() => format!("resuming: {how}"),
                 Some([]) => "resuming: the same command, with the path in RELUME_CHECKPOINT".into(),
                 Some(added) => format!("resuming: adds {}", added.join(" ")),
                 None => format!("resuming: {}", job.resume.join(" ")),
@@ -39,6 +42,13 @@ pub fn describe(job: &Job) -> Vec<String> {
             lines.push("checkpoints: none, so a restart begins from the start".into())
         }
         None => lines.push("checkpoints: none, so the job is watched and never restarted".into()),
+    }
+    if job.checkpoint.is_none()
+        && let Some(format) = adapted.recognised_format()
+    {
+        lines.push(format!(
+            "this is a {format} job: with `--format auto`, it resumes from its last save, and needs no edit"
+        ));
     }
     let source =
         job.progress.log.as_ref().map_or_else(|| "its output".into(), |log| log.display().to_string());

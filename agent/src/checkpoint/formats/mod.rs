@@ -48,7 +48,10 @@ impl Check {
 
 pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     Ok(match format {
-        Format::Files | Format::Torch => files::group(matches),
+        Format::Files | Format::Torch | Format::Lightning | Format::OpenMm | Format::Auto => {
+            files::group(matches)
+        }
+        Format::OpenFoam | Format::Cp2k => files::group(matches),
         Format::Lammps => lammps::group(matches)?,
         Format::Gromacs => gromacs::group(matches),
         Format::TorchDcp => folders(matches).filter(torch_dcp::is_one).collect(),
@@ -60,10 +63,11 @@ pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unr
 /// It may correct what the set's name said of it.
 pub(super) fn inspect(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
     match format {
-        Format::Files => Ok(Check::Silent),
+        Format::Files | Format::OpenMm | Format::Auto => Ok(Check::Silent),
+        Format::OpenFoam | Format::Cp2k => Ok(Check::Silent),
         Format::Lammps => lammps::inspect(set),
         Format::Gromacs => gromacs::inspect(set),
-        Format::Torch => torch::inspect(set),
+        Format::Torch | Format::Lightning => torch::inspect(set),
         Format::TorchDcp => torch_dcp::inspect(set),
         Format::HuggingFace => huggingface::inspect(set),
         Format::Orbax => orbax::inspect(set),

@@ -72,6 +72,8 @@ pub enum Input {
     Emptied {
         step: Option<u64>,
         has_moved: bool,
+        /// What is left to do, if it exited with status 0 short of its end.
+        shortfall: Option<String>,
     },
     /// relume got a signal that ends a job. One from the terminal may have reached the job as well.
     Signalled {
@@ -212,6 +214,8 @@ struct Attempt {
     started: Duration,
     exit: Option<Exit>,
     step: Option<u64>,
+    /// See [`Input::Emptied`].
+    shortfall: Option<String>,
     has_checkpointed: bool,
     has_resumed: bool,
     /// It was asked for a save after which it stops.
@@ -354,7 +358,7 @@ impl Life {
                 }
             }
             Input::Exited(exit) => self.exited(now, exit),
-            Input::Emptied { step, has_moved } => self.emptied(now, step, has_moved),
+            Input::Emptied { step, has_moved, shortfall } => self.emptied(now, step, has_moved, shortfall),
             Input::Signalled { signal, reached_job } => self.signalled(now, signal, reached_job),
             Input::Recalled(action) => self.recalled(action),
             Input::Checkpointed => self.checkpointed(now),
@@ -382,6 +386,10 @@ impl Life {
     /// Whether the save that has been requested is to end the attempt.
     pub fn is_asked_to_stop(&self) -> bool {
         self.attempt.asked_to_stop.is_some()
+    }
+
+    pub fn has_exited_cleanly(&self) -> bool {
+        self.attempt.exit == Some(Exit::SUCCESS)
     }
 
     fn allows(&self) -> Allows {
@@ -481,7 +489,10 @@ impl Life {
         let exit = self.attempt.exit.or(interrupted).unwrap_or(Exit::Code(1));
         let (outcome, detail) = match exit {
             _ if interrupted.is_some() => (Outcome::Cancelled, "it was told to stop".to_owned()),
-            Exit::SUCCESS => (Outcome::Succeeded, String::new()),
+            Exit::SUCCESS => match &self.attempt.shortfall {
+                Some(shortfall) => (Outcome::Cancelled, format!("{shortfall}; run it again to go on")),
+                None => (Outcome::Succeeded, String::new()),
+            },
             _ if self.settings.observe => {
                 (Outcome::Failed, format!("it {exit}, and --observe restarts nothing"))
             }

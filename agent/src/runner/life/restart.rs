@@ -17,9 +17,16 @@ const TRY_HERE_FOR: Duration = Duration::from_secs(20);
 const LAST_LOOK: Duration = Duration::from_secs(5);
 
 impl Life {
-    pub(super) fn emptied(&mut self, now: Duration, step: Option<u64>, has_moved: bool) {
+    pub(super) fn emptied(
+        &mut self,
+        now: Duration,
+        step: Option<u64>,
+        has_moved: bool,
+        shortfall: Option<String>,
+    ) {
         let (Stage::Ending { .. }, Some(exit)) = (self.stage, self.attempt.exit) else { return };
         self.attempt.step = step;
+        self.attempt.shortfall = shortfall;
         self.record(exit.event(step));
         if matches!(self.leaving, Some(Leaving::Fenced)) {
             return self.leave_fenced();
@@ -60,14 +67,15 @@ impl Life {
 
     /// Whether another attempt is wanted, budget aside.
     fn goes_on(&self) -> bool {
-        let crashed = self.attempt.exit != Some(Exit::SUCCESS) && self.may_restart();
+        let is_unfinished =
+            (!self.has_exited_cleanly() || self.attempt.shortfall.is_some()) && self.may_restart();
         let is_first = self.attempt.exit.is_none();
         let is_planned = self.restart.is_some()
             || self.attempt.asked_to_stop.is_some()
             || self.attempt.stays
             || self.is_handing_over();
         let is_ended = self.cancelled_by.is_some() || self.is_allocation_over();
-        self.is_preempted() || (!is_ended && (is_first || crashed || is_planned))
+        self.is_preempted() || (!is_ended && (is_first || is_unfinished || is_planned))
     }
 
     pub(super) fn keep_choosing(&mut self, now: Duration, since: Duration, retry_at: Option<Duration>) {
@@ -136,8 +144,13 @@ impl Life {
             self.record(What::finished(action, outcome, format!("it resumed, and then {exit}")));
         }
         let job = &self.settings.job;
-        let (limit, stopped_to_save) =
-            (job.max_restarts.unwrap_or(0), self.attempt.asked_to_stop.is_some() || self.attempt.stays);
+        let limit = job.max_restarts.unwrap_or(0);
+        let stopped_to_save =
+            self.attempt.asked_to_stop.is_some() || self.attempt.stays || self.attempt.shortfall.is_some();
+        let ending = match &self.attempt.shortfall {
+            Some(shortfall) => format!("{exit}, but {shortfall}"),
+            None => exit.to_string(),
+        };
         let got_further =
             self.budget.account(job.checkpoint.is_some(), self.attempt.step, self.resume.as_ref());
         let is_planned = match &self.restart {
@@ -146,11 +159,12 @@ impl Life {
                 action.save_within().is_some() || action.actor.is_person() || is_for_the_end(action)
             }
             None if self.attempt.stays => true,
+            None if self.attempt.shortfall.is_some() => got_further,
             None => stopped_to_save && self.resume.as_ref().is_some_and(|resume| resume.is_new),
         };
         self.futile_restarts = if is_planned && !got_further { self.futile_restarts + 1 } else { 0 };
         let Some(backoff) = (if is_planned { Some(Duration::ZERO) } else { self.budget.spend(limit) }) else {
-            let failure = if self.restart.is_some() { "hung".to_owned() } else { exit.to_string() };
+            let failure = if self.restart.is_some() { "hung".to_owned() } else { ending };
             let detail = format!("it {failure}, and {limit} restarts in a row have made no progress");
             if self.restart.is_none() {
                 let action = self.own_restart(Reason::BudgetSpent, detail.clone());
@@ -167,7 +181,7 @@ impl Life {
             true => Reason::StoppedToSave,
             false => Reason::Crash,
         };
-        let action = self.own_restart(reason, format!("attempt {} {exit}", self.attempt_number));
+        let action = self.own_restart(reason, format!("attempt {} {ending}", self.attempt_number));
         self.stage = Stage::Starting;
         self.effects.push(Effect::Begin(action));
     }

@@ -88,7 +88,7 @@ impl Run {
     /// The attempt ends, and leaves a checkpoint of `step`.
     fn end(&mut self, exit: Exit, step: Option<u64>) {
         self.feed(Input::Exited(exit));
-        self.feed(Input::Emptied { step: None, has_moved: false });
+        self.feed(Input::Emptied { step: None, has_moved: false, shortfall: None });
         self.choose(step);
     }
 
@@ -276,7 +276,7 @@ fn a_checkpoint_is_doubted_when_resuming_from_it_fails_at_once_again() {
 fn lost_checkpoints_never_mean_a_silent_start_from_the_beginning() {
     let mut run = Run::new(SAVES, false);
     run.feed(Input::Exited(KILLED));
-    run.feed(Input::Emptied { step: None, has_moved: true });
+    run.feed(Input::Emptied { step: None, has_moved: true, shortfall: None });
     run.feed(Input::Chosen(Err("stale file handle".into())));
     run.wait(600, CALM);
     assert_eq!(run.story(), "kill warn");

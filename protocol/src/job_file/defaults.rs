@@ -4,29 +4,38 @@ use super::{Format, PLACEHOLDER, Request, RequestBy, Target};
 
 /// They pass no signal on as it is, so a request goes to their ranks.
 const LAUNCHERS: [&str; 7] = ["mpirun", "mpiexec", "orterun", "srun", "aprun", "jsrun", "ibrun"];
+/// LAMMPS's three layouts: the step and another number, the heading of `thermo_style multi`, and a row of YAML.
+const THERMO_STEP: &str = r"^(?:\s*(\d+)\s+[-+.\d]|-+ Step +(\d+) -| +- \[ *(\d+),)";
 const PRINTED_STEP: &str = r"(?i-u)(?:\b|_)(?:step|iter|iteration)[ :=\[#]{1,4}(\d+)";
 
-#[derive(Default)]
-pub struct Usual {
+/// The settings that apply where a job file has none.
+#[derive(Clone, Debug, Default)]
+pub struct Defaults {
     pub paths: Vec<String>,
     pub are_paths_guessed: bool,
     /// The last word stands for the checkpoint. If the command has the first already, it is replaced.
-    resume_args: &'static [&'static str],
+    pub resume_args: &'static [&'static str],
     pub request: Option<Request>,
     pub log: Option<String>,
     pub pattern: Option<&'static str>,
     pub is_pattern_guessed: bool,
+    pub total: Option<u64>,
 }
 
-impl Usual {
+impl Defaults {
     pub fn of(format: Format, command: &[String]) -> Self {
         match format {
-            Format::Files | Format::Criu => Self::default(),
+            Format::Files
+            | Format::Criu
+            | Format::Auto
+            | Format::Lightning
+            | Format::OpenMm
+            | Format::OpenFoam
+            | Format::Cp2k => Self::default(),
             Format::Lammps => Self {
                 paths: owned(&["*.rst", "*restart*", "*/*.rst", "*/*restart*"]),
                 resume_args: &["-var", "from", PLACEHOLDER],
-                // A thermo line: the step, then another number.
-                pattern: Some(r"^\s*(\d+)\s+[-+.\d]"),
+                pattern: Some(THERMO_STEP),
                 ..Self::default()
             },
             Format::Gromacs => gromacs(command),
@@ -75,39 +84,39 @@ fn option<'a>(command: &'a [String], flag: &str) -> Option<&'a str> {
 }
 
 /// A program of the user's own, of which only the library is known.
-fn script(paths: &[&str]) -> Usual {
-    Usual {
+fn script(paths: &[&str]) -> Defaults {
+    Defaults {
         paths: owned(paths),
         are_paths_guessed: true,
         pattern: Some(PRINTED_STEP),
         is_pattern_guessed: true,
-        ..Usual::default()
+        ..Defaults::default()
     }
 }
 
-fn huggingface(command: &[String]) -> Usual {
-    let usual = Usual {
+fn huggingface(command: &[String]) -> Defaults {
+    let defaults = Defaults {
         resume_args: &["--resume_from_checkpoint", PLACEHOLDER],
         // The Trainer's progress bar.
         pattern: Some(r"^ *\d+%\|[^|]*\| *(\d+)/\d+"),
         ..script(&["checkpoint-*", "*/checkpoint-*"])
     };
     match option(command, "--output_dir").or_else(|| option(command, "--output-dir")) {
-        Some(folder) => Usual {
+        Some(folder) => Defaults {
             paths: vec![format!("{}/checkpoint-*", glob::Pattern::escape(folder.trim_end_matches('/')))],
             are_paths_guessed: false,
-            ..usual
+            ..defaults
         },
-        None => usual,
+        None => defaults,
     }
 }
 
-fn gromacs(command: &[String]) -> Usual {
-    let usual = Usual { resume_args: &["-cpi", PLACEHOLDER], ..Usual::default() };
+fn gromacs(command: &[String]) -> Defaults {
+    let defaults = Defaults { resume_args: &["-cpi", PLACEHOLDER], ..Defaults::default() };
     let program = |word: &String| word.rsplit('/').next().unwrap_or_default().to_owned();
     // A script hides the names of the files, and would die of the signal.
     let Some(at) = command.iter().position(|word| program(word).starts_with("mdrun")) else {
-        return Usual { paths: owned(&["*.cpt"]), ..usual };
+        return Defaults { paths: owned(&["*.cpt"]), ..defaults };
     };
     let (launcher, flags) = command.split_at(at);
     let stem = |flag, ending, default| {
@@ -120,12 +129,12 @@ fn gromacs(command: &[String]) -> Usual {
     let to = if is_launched { Target::Ranks } else { Target::Command };
     // With `-noappend`, each attempt has a log of another name.
     let has_one_log = !flags.iter().any(|word| word == "-noappend");
-    Usual {
+    Defaults {
         paths: ["", "_prev", "_step*"].map(|ending| format!("{state}{ending}.cpt")).into(),
         request: Some(Request { by: RequestBy::Signal { number: libc::SIGTERM, to }, stops: true }),
         log: has_one_log.then(|| format!("{}.log", stem("-g", ".log", "md"))),
         // The line below "Step Time".
         pattern: has_one_log.then_some(r"^ +(\d+) +\d+\.\d{5}$"),
-        ..usual
+        ..defaults
     }
 }

@@ -1,0 +1,69 @@
+//! A job file that has been read, and whose defaults are still open.
+
+use std::path::{Path, PathBuf};
+
+use super::written::{EXAMPLES, Written};
+use super::{Defaults, Format, Job, resolve};
+use crate::settings_file::{SettingsError, SettingsFile};
+
+pub struct JobFile {
+    /// Flags of the command line are applied here.
+    pub written: Written,
+    pub(super) path: Option<PathBuf>,
+    pub(super) file: SettingsFile,
+}
+
+impl JobFile {
+    /// Without a path, the job has only what the command line then gives it.
+    pub fn read(path: Option<&Path>) -> Result<Self, SettingsError> {
+        let file = match path {
+            Some(path) => SettingsFile::read(path, EXAMPLES)?,
+            None => SettingsFile::new(Path::new("the command line"), String::new(), EXAMPLES),
+        };
+        Ok(Self { written: file.parse()?, path: path.map(Path::to_owned), file })
+    }
+
+    pub fn from_text(path: &Path, text: &str) -> Result<Self, SettingsError> {
+        let file = SettingsFile::new(path, text.to_owned(), EXAMPLES);
+        Ok(Self { written: file.parse()?, path: Some(path.to_owned()), file })
+    }
+
+    pub fn text(&self) -> &str {
+        self.file.text()
+    }
+
+    /// Whether the job has a name of its user's choosing, in a key or as that of its file.
+    pub fn is_named(&self) -> bool {
+        self.path.is_some() || self.written.name.is_some()
+    }
+
+    /// The job's working directory.
+    pub fn folder(&self) -> Result<PathBuf, SettingsError> {
+        let folder =
+            self.path.as_deref().and_then(Path::parent).filter(|folder| !folder.as_os_str().is_empty());
+        let folder = folder.unwrap_or(Path::new(".")).canonicalize();
+        folder.map_err(|error| self.fault("command", format!("its folder cannot be used: {error}")))
+    }
+
+    pub fn format(&self) -> Result<Format, SettingsError> {
+        resolve::check_command("command", &self.written.command, &self.file)?;
+        let format = self.written.checkpoint.as_ref().and_then(|table| table.format.as_deref());
+        Ok(self.file.value("checkpoint.format", format, str::parse)?.unwrap_or(Format::Files))
+    }
+
+    /// A fault in the value of `key`, with the file's name and the key's line.
+    pub fn fault(&self, key: &str, problem: impl Into<String>) -> SettingsError {
+        self.file.fault(key, problem)
+    }
+
+    /// Checks the settings, and takes from `defaults` those that are left out.
+    pub fn resolve(&self, format: Format, defaults: Defaults) -> Result<Job, SettingsError> {
+        resolve::resolve(self, format, defaults)
+    }
+
+    /// The same with what the format and the command imply, and without a look at the application's input.
+    pub fn resolve_by_format(&self) -> Result<Job, SettingsError> {
+        let format = self.format()?;
+        self.resolve(format, Defaults::of(format, &self.written.command))
+    }
+}
