@@ -26,6 +26,7 @@ mod rehearsals;
 mod requests;
 mod security;
 mod site;
+mod slow;
 mod slurm;
 mod stack;
 mod submitted;

@@ -7,4 +7,5 @@ cd "$(dirname "$0")/../.."
 # Built out here, as this user and with a network.
 scenarios=$(cargo test --workspace --test scenarios --no-run --message-format json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*scenarios-[^"]*\)".*/\1/p')
-exec tests/services/with-kafka.sh "$scenarios" --ignored --test-threads 4 "$@"
+echo "Skipping the scenarios slow:: (OpenFOAM, CP2K and OpenMM): tests/services/slow.sh installs and runs them."
+exec tests/services/with-kafka.sh "$scenarios" --ignored --skip slow:: --test-threads 4 "$@"

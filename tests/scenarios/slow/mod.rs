@@ -1,0 +1,1 @@
+//! Scenarios for applications that are too large for CI to install. `tests/services/slow.sh` runs them.

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# The slower tier of tests, which CI skips: the scenarios `slow::`, for applications that take long to install. It
+# installs what is missing. An argument picks some of them, as in: tests/services/slow.sh slow::cp2k
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+. tests/services/mpi-env.sh
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/relume
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+
+missing=()
+for pair in icoFoam:openfoam cp2k.popt:cp2k mpirun:openmpi-bin; do
+    command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
+done
+if ((${#missing[@]})); then
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+fi
+
+PATH=$cache/bin:$PATH exec cargo test --workspace --test scenarios -- --ignored "${@:-slow::}"
