@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use toml::de::DeTable;
+use toml::de::{DeTable, DeValue};
 
 use crate::text::Plain;
 
@@ -71,7 +71,28 @@ impl SettingsFile {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, SettingsError> {
-        let document = toml::Deserializer::parse(&self.text).map_err(|error| self.syntax_fault(&error))?;
+        self.deserialize(toml::Deserializer::parse(&self.text).map_err(|error| self.syntax_fault(&error))?)
+    }
+
+    /// The same for a file that may also have this key, whose text is given beside the rest.
+    pub(crate) fn parse_apart_from<T: DeserializeOwned>(
+        &self,
+        table: &str,
+        key: &str,
+    ) -> Result<(T, Option<String>), SettingsError> {
+        let mut document = DeTable::parse(&self.text).map_err(|error| self.syntax_fault(&error))?;
+        let value = match document.get_mut().get_mut(table).map(|table| table.get_mut()) {
+            Some(DeValue::Table(table)) => table.remove(key),
+            _ => None,
+        };
+        let text = match value.as_ref().map(|value| value.get_ref().as_str()) {
+            Some(None) => return Err(self.fault(&format!("{table}.{key}"), "expected a word in quotes")),
+            text => text.flatten().map(String::from),
+        };
+        Ok((self.deserialize(document.into())?, text))
+    }
+
+    fn deserialize<T: DeserializeOwned>(&self, document: toml::Deserializer) -> Result<T, SettingsError> {
         serde_path_to_error::deserialize(document).map_err(|error| {
             let (path, problem) = (error.path().to_string(), error.inner().message());
             let missing = problem.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));

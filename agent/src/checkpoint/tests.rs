@@ -30,7 +30,6 @@ impl Folder {
             interval: Interval::Never,
             settle: Duration::from_secs(1),
             save_within: Duration::from_secs(600),
-            if_ignored: Default::default(),
         };
         let tracker = Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[]);
         Self { root, spec, tracker, now: Duration::ZERO }

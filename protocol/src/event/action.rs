@@ -166,6 +166,10 @@ impl Action {
         self.to.is_some() && self.save_within_ms.is_none()
     }
 
+    pub fn is_restart_in_place(&self) -> bool {
+        self.action == ActionKind::Restart && !self.is_move()
+    }
+
     pub fn is_move(&self) -> bool {
         self.to.is_some() || self.exclude.is_some()
     }

@@ -354,9 +354,6 @@ pub struct Allows {
     /// It leaves the time between its saves to the controller.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub auto_interval: bool,
-    /// Its runner follows each resume with a `resume_checked`.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub resume_check: bool,
 }
 
 /// One line of JSON, with its newline.

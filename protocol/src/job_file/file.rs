@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::written::{EXAMPLES, Written};
-use super::{Defaults, Format, Job, resolve};
+use super::{Defaults, Format, IfIgnored, Job, resolve};
 use crate::settings_file::{SettingsError, SettingsFile};
 
 pub struct JobFile {
     /// Flags of the command line are applied here.
     pub written: Written,
+    /// `checkpoint.if_ignored`. Other programs build a [`Written`] field by field, so that type takes no new ones.
+    pub if_ignored: Option<String>,
     pub(super) path: Option<PathBuf>,
     pub(super) file: SettingsFile,
 }
@@ -20,12 +22,23 @@ impl JobFile {
             Some(path) => SettingsFile::read(path, EXAMPLES)?,
             None => SettingsFile::new(Path::new("the command line"), String::new(), EXAMPLES),
         };
-        Ok(Self { written: file.parse()?, path: path.map(Path::to_owned), file })
+        Self::parse(path, file)
     }
 
     pub fn from_text(path: &Path, text: &str) -> Result<Self, SettingsError> {
-        let file = SettingsFile::new(path, text.to_owned(), EXAMPLES);
-        Ok(Self { written: file.parse()?, path: Some(path.to_owned()), file })
+        Self::parse(Some(path), SettingsFile::new(path, text.to_owned(), EXAMPLES))
+    }
+
+    fn parse(path: Option<&Path>, file: SettingsFile) -> Result<Self, SettingsError> {
+        let (written, if_ignored) = file.parse_apart_from("checkpoint", "if_ignored")?;
+        Ok(Self { written, if_ignored, path: path.map(Path::to_owned), file })
+    }
+
+    pub fn if_ignored(&self) -> Result<IfIgnored, SettingsError> {
+        Ok(self
+            .file
+            .value("checkpoint.if_ignored", self.if_ignored.as_deref(), str::parse)?
+            .unwrap_or_default())
     }
 
     pub fn text(&self) -> &str {

@@ -92,7 +92,6 @@ pub struct Checkpoint {
     pub settle: Duration,
     /// The longest that a save may show no sign of life.
     pub save_within: Duration,
-    pub if_ignored: IfIgnored,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -184,7 +183,6 @@ impl Job {
             by_hand: true,
             requeue: false,
             gpu_fault: true,
-            resume_check: self.checkpoint.is_some(),
             auto_interval: self
                 .checkpoint
                 .as_ref()

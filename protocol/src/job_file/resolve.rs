@@ -8,8 +8,8 @@ use regex::bytes::{Regex, RegexBuilder};
 use super::defaults::Defaults;
 use super::written::{Paths, Written, WrittenCheckpoint, WrittenProgress, WrittenRequest};
 use super::{
-    Checkpoint, DUMP_PREFIX, Format, IfIgnored, Interval, Job, JobFile, MAX_NAME_BYTES, PLACEHOLDER,
-    Progress, Request, RequestBy, Target,
+    Checkpoint, DUMP_PREFIX, Format, Interval, Job, JobFile, MAX_NAME_BYTES, PLACEHOLDER, Progress, Request,
+    RequestBy, Target,
 };
 use crate::id::stable_hash;
 use crate::settings_file::{SettingsError, SettingsFile};
@@ -28,6 +28,7 @@ const START_WITHIN: Duration = Duration::from_secs(3600);
 pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Result<Job> {
     let (mut written, file) = (job_file.written.clone(), &job_file.file);
     check_command("command", &written.command, file)?;
+    job_file.if_ignored()?;
     if format == Format::Criu {
         let folder = dump_folder(&mut written, file)?;
         defaults.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
@@ -180,9 +181,6 @@ fn checkpoint(
         interval,
         settle,
         save_within: save_within.unwrap_or(SAVE_WITHIN),
-        if_ignored: file
-            .value("checkpoint.if_ignored", written.if_ignored.as_deref(), str::parse)?
-            .unwrap_or_default(),
     })
 }
 

@@ -138,6 +138,8 @@ fn every_fault_names_line_key_and_remedy() {
         ("[progress]\npattern = '(('", 3, "progress.pattern", "unclosed"),
         ("resume_args = ['-r']\n[checkpoint]\nformat = 'criu'", 2, "resume_args", "Leave it out"),
         ("[checkpoint]\nformat = 'criu'\npath = 'a*/b'", 4, "checkpoint.path", "one folder"),
+        ("[checkpoint]\nif_ignored = 'retry'", 3, "checkpoint.if_ignored", "stop, continue"),
+        ("[checkpoint]\nif_ignored = true", 3, "checkpoint.if_ignored", "\"continue\""),
         ("[progress]\nstall_after = 30", 3, "progress.stall_after", "\"10m\""),
     ];
     for (text, line, key, remedy) in cases {

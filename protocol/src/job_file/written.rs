@@ -28,7 +28,6 @@ pub struct WrittenCheckpoint {
     pub interval: Option<String>,
     pub settle: Option<String>,
     pub save_within: Option<String>,
-    pub if_ignored: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -28,6 +28,7 @@ impl JobChoice {
         if !self.command.is_empty() {
             file.written.command = self.command;
         }
+        set(&mut file.if_ignored, self.flags.if_ignored.clone());
         self.flags.apply(&mut file.written);
         let adapted = AdaptedJob::new(file, None)?;
         let state = self.state_dir.unwrap_or_else(|| runner::state_folder(&adapted));
@@ -117,7 +118,6 @@ impl JobFlags {
             set(&mut checkpoint.format, self.format);
             set(&mut checkpoint.request, request);
             set(&mut checkpoint.interval, self.checkpoint_interval);
-            set(&mut checkpoint.if_ignored, self.if_ignored);
         }
     }
 }
