@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use relume_protocol::event::{ActionKind, Event, FindingKind, Outcome, What, json_line, words};
+use relume_protocol::event::{Event, FindingKind, Outcome, What, json_line, words};
 
 use crate::narrate;
 
@@ -39,8 +39,9 @@ impl Witness {
 fn is_routine(what: &What) -> bool {
     match what {
         What::ProgressResumed { .. } => true,
+        // The check of the resume has said it.
         What::ActionFinished { action, outcome } => {
-            *outcome == Outcome::Succeeded && action.action == ActionKind::Restart && action.to.is_none()
+            matches!(outcome, Outcome::Succeeded | Outcome::Unknown) && action.is_restart_in_place()
         }
         // Most close because their attempt has been ended.
         What::FindingClosed(finding) => matches!(finding.kind, FindingKind::Hang | FindingKind::MemoryLeak),

@@ -9,6 +9,7 @@ pub mod daemon;
 pub mod peer;
 pub mod process;
 pub mod progress;
+pub mod resume;
 pub mod runner;
 pub mod sampler;
 pub mod slurm;

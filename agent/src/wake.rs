@@ -1,6 +1,6 @@
 //! Lets one thread interrupt another's wait for a descriptor.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,5 +25,13 @@ impl Wake {
             [&*self.0, readable.unwrap_or(&self.0)].map(|fd| PollFd::new(fd, PollFlags::IN));
         let _ = poll(&mut descriptors, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
         !descriptors[0].revents().is_empty() && rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+
+    /// Waits for a ring, or until `other` is ready, and says whether it was rung. A ring stays for later calls.
+    pub fn wait_until(&self, other: BorrowedFd, ready: PollFlags) -> bool {
+        let mut descriptors =
+            [PollFd::from_borrowed_fd(self.0.as_fd(), PollFlags::IN), PollFd::from_borrowed_fd(other, ready)];
+        while poll(&mut descriptors, None) == Err(rustix::io::Errno::INTR) {}
+        !descriptors[0].revents().is_empty()
     }
 }

@@ -163,7 +163,7 @@ impl<W: Write> Report<'_, W> {
     fn show(&mut self, event: &Event) -> anyhow::Result<()> {
         let is_done = match &event.what {
             What::ActionWithheld(_) => false,
-            What::ActionFinished { outcome, .. } => *outcome == Outcome::Succeeded,
+            What::ActionFinished { outcome, .. } => matches!(outcome, Outcome::Succeeded | Outcome::Unknown),
             _ => true,
         };
         if is_done || self.json {

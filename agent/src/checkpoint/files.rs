@@ -1,34 +1,17 @@
 //! Plain files, whose bytes say nothing about whether they are complete. The evidence is circumstantial: who has
 //! them open, how long they have rested, and how they compare with the checkpoint before.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::listing::{Match, is_temporary};
-use super::name::Name;
+use super::listing::is_temporary;
 use super::{Ending, Fingerprint, Set, Verdict};
 
 /// A set that is smaller than the one before must rest this many times longer.
 const DOUBT: u32 = 4;
 /// The same for one that looks cut: it has under [`CUT`] of the bytes, or lacks a file.
-const GRAVE_DOUBT: u32 = 20;
+pub const GRAVE_DOUBT: u32 = 20;
 const CUT: f64 = 0.6;
-
-/// Matches with the same numbers are one set, such as a model and its optimiser, or one file for each rank.
-pub fn group(matches: Vec<Match>) -> Vec<Set> {
-    let mut sets = Vec::new();
-    let mut by_name: BTreeMap<Name, Set> = BTreeMap::new();
-    for Match { path, name, mut files } in matches {
-        let empty = Set { path, name: name.clone(), step: None, files: Vec::new() };
-        if name == Name::default() {
-            sets.push(Set { files, ..empty });
-        } else {
-            by_name.entry(name).or_insert(empty).files.append(&mut files);
-        }
-    }
-    sets.extend(by_name.into_values());
-    sets
-}
+const BLOCK_BYTES: u64 = 4096;
 
 /// How often the job was seen to have a set open for writing, and the set's size at the last time.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +46,16 @@ pub struct Evidence<'a> {
     pub at_rest: Duration,
 }
 
+/// Whether a failed write may have left the set at this size: it has shrunk, or it ends where a block does, as on a
+/// disk that has filled up.
+pub fn may_be_cut(it: &Evidence) -> bool {
+    let ends_with_block = |bytes: u64| bytes.is_multiple_of(BLOCK_BYTES);
+    !it.renamed
+        && it.before.is_some_and(|before| {
+            it.now.bytes < before.bytes || (ends_with_block(it.now.bytes) && !ends_with_block(before.bytes))
+        })
+}
+
 /// Judges a set while the job runs (`ending` is `None`), or once it has ended.
 pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdict {
     let torn = |reason: &str| Verdict::Torn(reason.to_owned());
@@ -72,10 +65,6 @@ pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdi
     // A job that has gone on to its next save has fewer ranks than it had.
     let lacks_files =
         it.before.is_some_and(|before| it.now.files < before.files) && !(it.is_sealed && it.superseded);
-    let is_half_overwritten = it.before.is_some_and(|before| {
-        before.path == it.now.path
-            && it.set.files.iter().any(|file| file.modified_nanos / 1000 <= before.modified_micros.into())
-    });
     let holds_temporary = it.set.files.iter().any(|file| {
         file.path.strip_prefix(&it.set.path).is_ok_and(|below| is_temporary(&below.to_string_lossy()))
     });
@@ -101,19 +90,18 @@ pub fn inspect(it: &Evidence, settle: Duration, ending: Option<Ending>) -> Verdi
         it.now.bytes == seen.bytes || !(has_usual_size || (seen.looks == 1 && it.before.is_some()))
     });
 
+    let has_died = ending.is_some_and(Ending::is_abrupt);
     match ending {
         _ if it.now.bytes == 0 => torn("it is empty"),
         _ if it.unannounced => torn("the job has not announced it"),
-        _ if it.set.name.is_per_rank && (lacks_files || is_half_overwritten) => {
-            torn("it lacks the file of a rank")
-        }
+        _ if it.set.name.is_per_rank && lacks_files => torn("it lacks the file of a rank"),
         None if it.is_open => torn("it is still being written"),
-        Some(Ending::Abrupt) if caught_writing && !it.renamed => {
+        _ if has_died && caught_writing && !it.renamed => {
             torn("it was still being written when the job died")
         }
         _ if (it.renamed || it.superseded) && !lacks_parts => Verdict::Whole,
         None if it.at_rest < rest && !is_rewritten => torn("it is not yet at rest"),
-        Some(Ending::Abrupt) if much_smaller || (below(1.0) && it.has_fallback) => {
+        _ if has_died && (much_smaller || (below(1.0) && it.has_fallback)) => {
             torn("it is smaller than the one before, and the job died just after writing it")
         }
         Some(Ending::Stopped) if it.seen_open.is_some() && below(1.0) => {

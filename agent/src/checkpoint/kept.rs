@@ -11,14 +11,41 @@ use super::listing::is_as_listed;
 
 /// A file in each copy that holds the name to resume from.
 const POINTER: &str = ".resume";
+/// A copy is made only where this many times its size is free.
+const ROOM_TO_MAKE: u64 = 5;
+/// It is given up once less than this many times its size is free.
+const ROOM_TO_KEEP: u64 = 2;
+/// With more than this many times its size free, no job fills the disk between two looks.
+const AMPLE_ROOM: u64 = 50;
+
+/// How much is free beside a copy.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Room {
+    /// The job may need the copy's space.
+    Exhausted,
+    TooLittleForAnother,
+    Tight,
+    Ample,
+}
+
+impl Room {
+    fn of(free_bytes: u64, copy_bytes: u64) -> Self {
+        match free_bytes / copy_bytes.max(1) {
+            ..ROOM_TO_KEEP => Self::Exhausted,
+            ROOM_TO_KEEP..ROOM_TO_MAKE => Self::TooLittleForAnother,
+            ROOM_TO_MAKE..AMPLE_ROOM => Self::Tight,
+            _ => Self::Ample,
+        }
+    }
+}
 
 pub struct Kept {
     folder: PathBuf,
 }
 
 impl Kept {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder }
+    pub fn new(state: &Path) -> Self {
+        Self { folder: state.join("kept") }
     }
 
     fn numbers(&self) -> impl Iterator<Item = u64> {
@@ -31,8 +58,19 @@ impl Kept {
         Some(copy.join(fs::read_to_string(copy.join(POINTER)).ok()?))
     }
 
-    /// Copies the set, and drops older copies but for the one `in_use`. `None` if the set changed meanwhile.
-    pub fn keep(&self, set: &Set, in_use: Option<&Path>) -> io::Result<Option<PathBuf>> {
+    /// A file system that reports no size is taken to have room.
+    pub fn room_for(&self, copy_bytes: u64) -> Room {
+        let disk = self.folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+        disk.filter(|disk| disk.f_blocks > 0)
+            .map_or(Room::Ample, |disk| Room::of(disk.f_bavail.saturating_mul(disk.f_frsize), copy_bytes))
+    }
+
+    pub fn remove_all(&self) {
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+
+    /// Copies the set, and drops older copies. `None` if the set changed meanwhile.
+    pub fn keep(&self, set: &Set) -> io::Result<Option<PathBuf>> {
         let draft = self.folder.join("draft");
         let copied = copy(set, &draft);
         if !matches!(copied, Ok(true)) {
@@ -43,10 +81,9 @@ impl Kept {
         let older: Vec<u64> = self.numbers().collect();
         fs::rename(&draft, self.folder.join((older.iter().max().unwrap_or(&0) + 1).to_string()))?;
         File::open(&self.folder)?.sync_all()?;
-        for copy in older.iter().map(|number| self.folder.join(number.to_string())) {
-            if in_use.is_none_or(|path| !path.starts_with(&copy)) {
-                fs::remove_dir_all(copy)?;
-            }
+        for number in older {
+            // NFS cannot remove a file that the job still has open. The next copy tries again.
+            let _ = fs::remove_dir_all(self.folder.join(number.to_string()));
         }
         Ok(self.newest())
     }

@@ -34,6 +34,11 @@ pub fn if_present<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>, Un
     }
 }
 
+/// A link that leads back to itself is no more a checkpoint than one that leads nowhere.
+fn is_circular(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ELOOP)
+}
+
 /// A glob, split at its first wildcard.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob {
@@ -113,6 +118,7 @@ pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Res
                 Ok(path) => path,
                 // Such as `lost+found`: what the job's user may not enter, the job did not write.
                 Err(error) if error.error().kind() == ErrorKind::PermissionDenied => continue,
+                Err(error) if is_circular(error.error()) => continue,
                 Err(error) => return Err(Unreadable { path: error.path().to_owned(), cause: error.into() }),
             };
             let Some(below_base) = path.strip_prefix(&glob.base).ok().and_then(Path::to_str) else {
@@ -154,7 +160,11 @@ pub(super) fn is_as_listed(set: &Set) -> Result<bool, Unreadable> {
 
 /// Adds the file at `path`, or those below it. False if nothing is there.
 pub(super) fn gather(path: &Path, files: &mut Vec<FileInfo>) -> Result<bool, Unreadable> {
-    let Some(metadata) = if_present(std::fs::metadata(path), path)? else { return Ok(false) };
+    let metadata = match std::fs::metadata(path) {
+        Err(error) if is_circular(&error) => None,
+        other => if_present(other, path)?,
+    };
+    let Some(metadata) = metadata else { return Ok(false) };
     if metadata.is_file() && files.len() >= MOST_FILES {
         return Err(past_limit(path, "its checkpoint has more than the limit of 200,000 files"));
     } else if metadata.is_file() {

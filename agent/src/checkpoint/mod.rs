@@ -8,6 +8,7 @@
 pub(crate) mod copier;
 mod files;
 pub(crate) mod formats;
+mod grouping;
 mod kept;
 mod listing;
 mod name;
@@ -23,7 +24,7 @@ use relume_store::fence::StoredSet;
 use serde::{Deserialize, Serialize};
 
 pub use listing::Unreadable;
-pub use tracker::{Choice, Ending, Found, Report, Resume, Tracker};
+pub use tracker::{Choice, Ending, Found, JobNames, OtherJob, Ownership, Report, Resume, Tracker, Writes};
 
 /// Device and inode.
 pub type FileId = (u64, u64);
@@ -57,6 +58,18 @@ pub struct Fingerprint {
     files: usize,
     bytes: u64,
     modified_micros: i64,
+}
+
+impl FileInfo {
+    fn modified_micros(&self) -> i64 {
+        (self.modified_nanos / 1000) as i64
+    }
+}
+
+impl Fingerprint {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
 }
 
 impl Set {
@@ -107,8 +120,16 @@ pub enum Standing {
     Chosen,
     /// Its writer died before it was finished, which its bytes do not show.
     Torn,
-    /// It was there before `--fresh` or `--from`, or belongs to a job that has finished.
+    /// It was there before `--fresh` or `--from`, belongs to a job that has finished or to another, or was written by an
+    /// attempt that ignored its checkpoint.
     Excluded,
+}
+
+impl Standing {
+    /// Whether the job may resume from such a set.
+    pub fn is_usable(self) -> bool {
+        !matches!(self, Self::Torn | Self::Excluded)
+    }
 }
 
 /// What a format says of a set.
@@ -116,6 +137,12 @@ pub enum Standing {
 enum Verdict {
     Whole,
     Torn(String),
-    /// Not a checkpoint of this format at all.
+    /// No checkpoint of this job at all: another kind of file, an export, or another job's.
     Foreign(String),
+}
+
+/// Removes relume's own copies from the state folder of a job that needs them no more.
+pub(crate) fn remove_copies(state: &Path) {
+    kept::Kept::new(state).remove_all();
+    let _ = std::fs::remove_dir_all(state.join(shelf::RESTORED));
 }

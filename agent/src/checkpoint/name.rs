@@ -1,7 +1,18 @@
-//! What the numbers in a checkpoint's name say.
+//! What a checkpoint's name hints at.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 /// A number after one of these is a rank's, and no part of the step.
 const RANK_WORDS: [&str; 5] = ["rank", "proc", "shard", "part", "worker"];
+
+/// As in `data-00003-of-00008` and `shard_3_of_8`, but not `epoch_3_of_8`.
+static SHARD: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r"(?i)([a-z]*)[-_.]?([0-9]+)[-_]of[-_]([0-9]+)";
+    Regex::new(pattern).expect("the pattern is sound")
+});
 
 /// Files with equal names, in this sense, are one set.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,9 +24,10 @@ pub struct Name {
 
 impl Name {
     pub fn read(text: &str) -> Self {
-        let text = text.to_ascii_lowercase();
+        let shard = Shard::read(text);
+        let text = shard.as_ref().map_or(text, |shard| &shard.rest).to_ascii_lowercase();
         let mut rest = text.strip_suffix(".h5").or(text.strip_suffix(".hdf5")).unwrap_or(&text);
-        let mut name = Self::default();
+        let mut name = Self { numbers: Vec::new(), is_per_rank: shard.is_some() };
         while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
             let (word, tail) = rest.split_at(start);
             let (digits, tail) =
@@ -40,4 +52,34 @@ pub fn step_position<'a>(mut names: impl Iterator<Item = &'a Name> + Clone) -> O
     let differs = |&at: &usize| first.len() == 1 || names.clone().any(|name| name.numbers[at] != first[at]);
     let mut positions = (0..first.len()).filter(differs);
     positions.next().filter(|_| positions.next().is_none())
+}
+
+/// One of a number of files, by its own name.
+pub struct Shard {
+    /// The name without "K of N", which all of them share.
+    pub rest: String,
+    pub count: usize,
+}
+
+impl Shard {
+    pub fn read(name: &str) -> Option<Self> {
+        let found = SHARD.captures(name)?;
+        let word = found[1].to_ascii_lowercase();
+        let is_padded = found[3].starts_with('0') && found[2].len() == found[3].len();
+        let is_progress = ["epoch", "step", "iter"].iter().any(|unit| word.contains(unit));
+        let is_shard = RANK_WORDS.contains(&word.as_str()) || word == "data" || (is_padded && !is_progress);
+        let rest = [&name[..found.get(2)?.start()], &name[found.get(3)?.end()..]].concat();
+        is_shard.then_some(Self { rest, count: found[3].parse().ok()? })
+    }
+}
+
+/// The path without its numbers and single letters. The saves of one series differ in nothing else.
+pub fn series(path: &Path) -> Vec<String> {
+    let text = path.to_string_lossy();
+    text.split(|c: char| !c.is_alphabetic()).filter(|word| word.len() > 1).map(String::from).collect()
+}
+
+/// A job writes its best model so far only now and then, so that file is no part of its regular saves.
+pub fn is_best(path: &Path) -> bool {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("best")
 }

@@ -16,8 +16,12 @@ use relume_store::fence::StoredSet;
 
 use super::copier::Copier;
 use super::listing::gather;
+use super::name::series;
 use super::{Choice, Ending, Report, Resume, Tracker, Whole, standing_of};
 use crate::custody::Custody;
+
+/// The folder in a state folder for a copy that cannot go back.
+pub(super) const RESTORED: &str = "restored";
 
 pub struct Shelf {
     custody: Arc<Custody>,
@@ -30,16 +34,24 @@ pub struct Shelf {
     doubted: HashSet<String>,
     damaged: HashSet<String>,
     has_chosen: bool,
+    /// The chosen set is on its way to the store, so its being opened says nothing of the job.
+    pub(super) is_reading_choice: bool,
 }
 
 fn is_same(a: &StoredSet, b: &StoredSet) -> bool {
     standing_of(a).0 == standing_of(b).0
 }
 
-fn is_older(own: &StoredSet, stored: &StoredSet) -> bool {
-    own.step
-        .zip(stored.step)
-        .map_or(own.modified_micros < stored.modified_micros, |(own, stored)| own < stored)
+/// The log has the order in which the saves were seen. For one that it lacks, two nodes' clocks may differ, so steps
+/// decide within a series of names.
+fn is_older(own: &StoredSet, stored: &StoredSet, log: &[StoredSet]) -> bool {
+    let place = |set: &StoredSet| log.iter().rposition(|logged| is_same(logged, set));
+    let are_alike = series(Path::new(&own.path)) == series(Path::new(&stored.path));
+    match (place(own).zip(place(stored)), own.step.zip(stored.step)) {
+        (Some((own, stored)), _) => own < stored,
+        (None, Some((own, stored))) if are_alike => own < stored,
+        _ => own.modified_micros < stored.modified_micros,
+    }
 }
 
 fn made_at(copy: &Path) -> StoredSet {
@@ -54,7 +66,7 @@ fn made_at(copy: &Path) -> StoredSet {
 
 impl Shelf {
     pub fn new(custody: Arc<Custody>, copier: Copier, folder: &Path, state: &Path) -> Self {
-        let (folder, aside) = (folder.to_owned(), state.join("restored"));
+        let (folder, aside) = (folder.to_owned(), state.join(RESTORED));
         Self {
             custody,
             copier,
@@ -64,6 +76,7 @@ impl Shelf {
             doubted: HashSet::new(),
             damaged: HashSet::new(),
             has_chosen: false,
+            is_reading_choice: false,
         }
     }
 
@@ -95,6 +108,7 @@ impl Shelf {
         (ending, doubt_last, follows): (Ending, bool, bool),
         reports: &mut Vec<Report>,
     ) -> Result<Choice, String> {
+        self.is_reading_choice = false;
         // What a runner finds when it arrives is no news, and would pass for the job's latest save.
         reports.retain(|report| {
             self.has_chosen || !matches!(report, Report::Event(What::CheckpointCompleted { .. }))
@@ -103,7 +117,8 @@ impl Shelf {
             self.doubted.insert(name.clone());
         }
         let own = choice.resume.as_ref().and_then(|resume| tracker.whole_at(&resume.path));
-        let mut candidates = self.custody.sets();
+        let log = self.custody.sets();
+        let mut candidates = log.clone();
         choice.ever_whole |= !candidates.is_empty();
         let is_doubted = |own: &StoredSet| {
             candidates.iter().any(|set| self.doubted.contains(&set.name) && is_same(own, set))
@@ -122,8 +137,9 @@ impl Shelf {
                 && (choice.resume.is_none() || !self.doubted.contains(&set.name))
         });
         candidates.sort_by_key(|set| !self.doubted.contains(&set.name));
-        let is_better =
-            |stored: &&StoredSet| !is_newest && rival.as_ref().is_none_or(|rival| is_older(rival, stored));
+        let is_better = |stored: &&StoredSet| {
+            !is_newest && rival.as_ref().is_none_or(|rival| is_older(rival, stored, &log))
+        };
 
         for stored in candidates.iter().rev().take_while(is_better) {
             if !follows {
@@ -162,7 +178,8 @@ impl Shelf {
         let is_worth_a_copy = choice
             .resume
             .as_ref()
-            .is_some_and(|it| it.is_new && (it.is_proven || ending != Ending::Abrupt || !follows));
+            .is_some_and(|it| it.is_new && (it.is_proven || !ending.is_abrupt() || !follows));
+        self.is_reading_choice = is_worth_a_copy && copy.is_none();
         own.filter(|_| is_worth_a_copy).into_iter().for_each(|own| self.copier.offer(own));
         Ok(choice)
     }

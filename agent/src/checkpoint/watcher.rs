@@ -16,6 +16,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use super::shelf::Shelf;
 use super::{Choice, Ending, Report, Tracker};
+use crate::resume::{ChosenFiles, Opens};
 use crate::runner::family::Family;
 use crate::wake::Wake;
 
@@ -24,6 +25,8 @@ const PERIOD: Duration = Duration::from_secs(1);
 const SAVING_PERIOD: Duration = Duration::from_millis(250);
 /// While a requested save is awaited, and the least time between two looks.
 const HURRIED: Duration = Duration::from_millis(50);
+/// Between two looks at the free space, while a copy takes much of it.
+const SPACE_PERIOD: Duration = Duration::from_millis(20);
 /// In the long run, looking takes one part in this many of a core, however large the folder.
 const REST: u32 = 1000;
 /// The same while a requested save is awaited, when the job's fate may hang on it.
@@ -39,7 +42,10 @@ pub enum Ask {
     Watch,
     /// A save was requested.
     Expect,
-    Announce(PathBuf),
+    /// With the step that the job reported last.
+    Announce(PathBuf, Option<u64>),
+    /// The attempt has not been seen to ignore its checkpoint, or may do so.
+    Checked,
     /// Stops the watching, and is answered by [`Told::Chosen`].
     Choose {
         ending: Ending,
@@ -51,6 +57,8 @@ pub enum Ask {
 
 pub enum Told {
     Report(Report),
+    /// For the attempt that resumes from the choice which comes next.
+    Watching(ChosenFiles),
     Chosen(Result<Choice, String>),
 }
 
@@ -151,7 +159,8 @@ impl Thread {
                 match inbox.try_recv() {
                     Ok(Ask::Watch) => is_watching = true,
                     Ok(Ask::Expect) => expected_until = Instant::now() + 5 * PERIOD,
-                    Ok(Ask::Announce(path)) => self.tracker.announce(&path),
+                    Ok(Ask::Announce(path, step)) => self.tracker.announce(&path, step),
+                    Ok(Ask::Checked) => self.tracker.is_resume_unchecked = false,
                     Ok(Ask::Choose { ending, doubt_last, follows }) => {
                         choose = Some((ending, doubt_last, follows))
                     }
@@ -178,18 +187,36 @@ impl Thread {
                 if crate::lock(&self.shared).activity == Activity::Saving { SAVING_PERIOD } else { PERIOD };
             if !is_watching {
                 wake.wait(None, None);
-            } else if !wake.wait(None, Some(least)) && !is_expected {
-                wake.wait(self.inotify.as_ref(), Some(period.saturating_sub(least)));
+            } else if !self.pause(wake, least, false) && !is_expected {
+                self.pause(wake, period.saturating_sub(least), true);
             }
         }
     }
 
-    fn choose(&mut self, how @ (ending, doubt_last, _): (Ending, bool, bool), tell: impl Fn(Told)) {
+    /// Waits, and says whether it was rung. Where the disk is nearly full, it watches the free space meanwhile.
+    fn pause(&mut self, wake: &Wake, time: Duration, ends_on_change: bool) -> bool {
+        let end = Instant::now() + time;
+        loop {
+            let left = end.saturating_duration_since(Instant::now());
+            let slice = if self.tracker.yield_space() { left.min(SPACE_PERIOD) } else { left };
+            let slice_end = Instant::now() + slice;
+            let is_rung = wake.wait(self.inotify.as_ref().filter(|_| ends_on_change), Some(slice));
+            if is_rung || slice == left || Instant::now() < slice_end {
+                return is_rung;
+            }
+        }
+    }
+
+    fn choose(&mut self, how @ (ending, doubt_last, follows): (Ending, bool, bool), tell: impl Fn(Told)) {
         let chosen = self
             .tracker
             .choose(self.started.elapsed(), ending, doubt_last)
             .map_err(|error| error.to_string());
         *crate::lock(&self.shared) = Shared::default();
+        // The attempt may overwrite the very file that it resumes from.
+        if follows && chosen.is_ok() && self.shelf.is_none() {
+            self.tracker.keep_if_sole(self.started.elapsed());
+        }
         let mut reports = self.tracker.take_reports();
         let chosen = match &mut self.shelf {
             Some(shelf) => {
@@ -198,6 +225,17 @@ impl Thread {
             None => chosen,
         };
         reports.into_iter().map(Told::Report).for_each(&tell);
+        if let Ok(Choice { resume: Some(resume), .. }) = &chosen
+            && follows
+        {
+            let is_read_here = self.shelf.as_ref().is_some_and(|shelf| shelf.is_reading_choice);
+            let files = self.tracker.files_to_resume_from(&resume.path).ok().filter(|_| !is_read_here);
+            tell(Told::Watching(ChosenFiles {
+                opens: files.and_then(|files| Opens::watch(&files).ok()),
+                step: resume.step,
+                is_step_exact: self.tracker.has_steps_in_files(),
+            }));
+        }
         tell(Told::Chosen(chosen));
     }
 
@@ -208,7 +246,7 @@ impl Thread {
         let before = cpu_time().unwrap_or_default();
         crate::lock(&self.shared).looking_since = Some(Instant::now());
         self.watch_folders();
-        let polled = self.tracker.poll(self.started.elapsed(), || self.family.files_being_written());
+        let polled = self.tracker.poll(self.started.elapsed(), || self.family.writes());
         let mut shared = crate::lock(&self.shared);
         let activity = match polled {
             Ok(true) => Activity::Saving,

@@ -5,13 +5,16 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Scanner;
 use super::scanner::PARSE_BYTES;
 
 /// How long the end of an attempt waits for the log's last lines.
 const LAST_LOOK: Duration = Duration::from_millis(200);
+/// An attempt's first steps show whether it has resumed, so for a while they are looked for this often.
+const FIRST_PERIOD: Duration = Duration::from_millis(100);
+const FIRST_STEPS_WITHIN: Duration = Duration::from_secs(60);
 
 pub struct Log {
     stop: Option<Sender<()>>,
@@ -27,7 +30,10 @@ impl Log {
         let ((stop, stopping), (running, stopped)) = (channel(), channel());
         crate::spawn("log", move || {
             let _running: Sender<()> = running;
+            let started = Instant::now();
             loop {
+                let is_early = reader.scanner.awaits_first_steps() && started.elapsed() < FIRST_STEPS_WITHIN;
+                let period = if is_early { period.min(FIRST_PERIOD) } else { period };
                 let is_last = stopping.recv_timeout(period) != Err(RecvTimeoutError::Timeout);
                 // This stands for as long as the read stalls.
                 reader.scanner.set_unreadable(true);

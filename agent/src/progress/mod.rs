@@ -1,9 +1,11 @@
 //! Whether an attempt is getting anywhere, from its output, its log, its checkpoints and its own word.
 
+mod lines;
 pub mod log;
 pub mod notify;
 pub mod output;
 mod scanner;
+mod trail;
 
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use relume_protocol::job_file;
 use relume_protocol::sample::{JobSample, Phase};
 
 pub use scanner::{Scanner, Seen};
+pub use trail::Trail;
 
 /// A log that is written in blocks may be silent for this many times its longest gap, whatever the job declares.
 const BUFFERED_GAPS: u32 = 3;
@@ -25,6 +28,8 @@ pub struct Progress {
     firm_advances: u64,
     /// The job reports its own progress, so its output does not count.
     notifies: bool,
+    /// Of the steps that it has reported so.
+    notified: Trail,
     quiet: Duration,
     longest_gap: Duration,
     /// Time that the job has asked for, in which no quiet counts.
@@ -43,6 +48,7 @@ impl Progress {
             advances: 0,
             firm_advances: 0,
             notifies: false,
+            notified: Trail::default(),
             quiet: Duration::ZERO,
             longest_gap: Duration::ZERO,
             allowance: Duration::ZERO,
@@ -66,9 +72,11 @@ impl Progress {
             self.is_buffered = self.spec.log.is_some() && seen.ends_in_mid_line;
         }
         let output_counts = (self.spec.pattern.is_none() || self.spec.is_pattern_guessed) && !self.notifies;
-        match seen.step.filter(|&step| self.step != Some(step)) {
+        // Once the guess has found steps, a job that only complains or repeats itself has stopped.
+        let is_work = seen.bytes > 0 && (seen.has_news || self.step.is_none());
+        match seen.step.filter(|&step| self.step != Some(step) && self.notified.first.is_empty()) {
             Some(step) => self.reach(step),
-            None if seen.bytes > 0 && output_counts => self.advance(false),
+            None if is_work && output_counts => self.advance(false),
             None => {}
         }
     }
@@ -81,6 +89,7 @@ impl Progress {
         match *notice {
             notify::Notice::Step(step) => {
                 self.notifies = true;
+                self.notified.see(step);
                 self.reach(step);
             }
             notify::Notice::Alive => {
@@ -117,6 +126,16 @@ impl Progress {
 
     pub fn step(&self) -> Option<u64> {
         self.step
+    }
+
+    /// The job's own word goes before what `scanner` has read.
+    pub fn trail(&self, scanner: &Scanner) -> Trail {
+        if self.notified.first.is_empty() { scanner.trail() } else { self.notified.clone() }
+    }
+
+    /// The last step, if the job reports those itself.
+    pub fn notified_step(&self) -> Option<u64> {
+        self.step.filter(|_| !self.notified.first.is_empty())
     }
 
     /// Whether it got beyond reporting where it began.

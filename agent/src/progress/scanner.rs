@@ -3,11 +3,18 @@
 use std::sync::{Arc, Mutex};
 
 use regex::bytes::Regex;
+use relume_protocol::job_file;
+
+use super::Trail;
+use super::lines::{self, RecentLines};
 
 /// Of a longer line, only this much of its end is kept between two reads.
 const LINE_BYTES: usize = 64 << 10;
 /// Output past this much between two calls of [`Scanner::take`] passes through unparsed.
 pub const PARSE_BYTES: u64 = 8 << 20;
+/// After this many steps, only the last of each read is looked at.
+const TRACED_STEPS: u32 = 10_000;
+const LINES_FOR_NEWS: usize = 16;
 
 /// What was written since the last [`Scanner::take`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,6 +22,8 @@ pub struct Seen {
     pub bytes: u64,
     pub shed_bytes: u64,
     pub step: Option<u64>,
+    /// Not all of it was warnings and repeats.
+    pub has_news: bool,
     pub ends_in_mid_line: bool,
     pub is_unreadable: bool,
 }
@@ -29,7 +38,11 @@ impl Seen {
 #[derive(Clone)]
 pub struct Scanner {
     pattern: Option<Regex>,
+    /// Only for a pattern that is a guess.
+    recent: Option<RecentLines>,
     seen: Arc<Mutex<Seen>>,
+    trail: Arc<Mutex<Trail>>,
+    steps_to_trace: u32,
     unfinished_line: Vec<u8>,
     /// The start of the current line was shed.
     is_in_mid_line: bool,
@@ -41,7 +54,28 @@ fn is_line_end(byte: &u8) -> bool {
 
 impl Scanner {
     pub fn new(pattern: Option<Regex>) -> Self {
-        Self { pattern, seen: Arc::default(), unfinished_line: Vec::new(), is_in_mid_line: false }
+        Self {
+            pattern,
+            recent: None,
+            seen: Arc::default(),
+            trail: Arc::default(),
+            steps_to_trace: TRACED_STEPS,
+            unfinished_line: Vec::new(),
+            is_in_mid_line: false,
+        }
+    }
+
+    pub fn of(spec: &job_file::Progress) -> Self {
+        Self { recent: spec.is_pattern_guessed.then(RecentLines::default), ..Self::new(spec.pattern.clone()) }
+    }
+
+    pub fn trail(&self) -> Trail {
+        crate::lock(&self.trail).clone()
+    }
+
+    /// Whether it looks for steps, and has yet to see them rise.
+    pub fn awaits_first_steps(&self) -> bool {
+        self.pattern.is_some() && crate::lock(&self.trail).first_rise().is_none()
     }
 
     pub fn take(&self) -> Seen {
@@ -67,42 +101,72 @@ impl Scanner {
         if self.pattern.is_some() && crate::lock(&self.seen).bytes >= PARSE_BYTES {
             return self.shed(chunk.len() as u64);
         }
-        let step = self.scan(chunk);
+        let (step, has_news) = self.scan(chunk);
         let mut seen = crate::lock(&self.seen);
         seen.bytes += chunk.len() as u64;
+        seen.has_news |= has_news;
         seen.step = step.or(seen.step);
         seen.ends_in_mid_line = !chunk.last().is_some_and(is_line_end);
     }
 
-    fn scan(&mut self, mut chunk: &[u8]) -> Option<u64> {
-        let pattern = self.pattern.as_ref()?;
-        if self.is_in_mid_line {
-            chunk = &chunk[chunk.iter().position(is_line_end)?..];
+    /// Returns the last step, and whether a line was news.
+    fn scan(&mut self, mut chunk: &[u8]) -> (Option<u64>, bool) {
+        if self.pattern.is_none() {
+            return (None, true);
+        } else if self.is_in_mid_line {
+            let Some(end) = chunk.iter().position(is_line_end) else { return (None, true) };
+            chunk = &chunk[end..];
             self.is_in_mid_line = false;
         }
         let (finished, unfinished) =
             chunk.split_at(chunk.iter().rposition(is_line_end).map_or(0, |end| end + 1));
-        let mut step = None;
+        // A row of dots shows work before its line ends.
+        let mut found = (None, true);
         if !finished.is_empty() {
-            self.unfinished_line.extend_from_slice(finished);
-            step = last_step(pattern, &self.unfinished_line);
-            self.unfinished_line.clear();
+            let mut lines = std::mem::take(&mut self.unfinished_line);
+            lines.extend_from_slice(finished);
+            found = (self.last_step(&lines), self.has_news(&lines));
+            lines.clear();
+            self.unfinished_line = lines;
+        } else if self.unfinished_line.is_empty() {
+            found.1 = false;
         }
         self.unfinished_line.extend_from_slice(unfinished);
         self.unfinished_line.drain(..self.unfinished_line.len().saturating_sub(LINE_BYTES));
-        step
+        found
     }
-}
 
-fn last_step(pattern: &Regex, lines: &[u8]) -> Option<u64> {
-    // One pass settles the common case of a flood with no step in it.
-    if !pattern.is_match(lines) {
-        return None;
+    fn has_news(&mut self, lines: &[u8]) -> bool {
+        let Some(recent) = &mut self.recent else { return true };
+        lines.rsplit(is_line_end).take(LINES_FOR_NEWS).filter(|line| recent.is_news(line)).count() > 0
     }
-    lines.split_inclusive(is_line_end).rev().find_map(|line| {
-        let count = pattern.captures_iter(line).last()?.iter().skip(1).flatten().next()?;
-        str::from_utf8(count.as_bytes()).ok()?.replace([',', '_'], "").trim().parse().ok()
-    })
+
+    fn last_step(&mut self, lines: &[u8]) -> Option<u64> {
+        // One pass settles the common case of a flood with no step in it.
+        let pattern = self.pattern.as_ref().filter(|pattern| pattern.is_match(lines))?;
+        let is_guessed = self.recent.is_some();
+        let step_in = |line: &[u8]| {
+            let counts =
+                pattern.captures_iter(line).filter_map(|groups| groups.iter().skip(1).flatten().next());
+            let count =
+                counts.filter(|&count| !(is_guessed && lines::is_in_file_name(line, count))).last()?;
+            str::from_utf8(count.as_bytes()).ok()?.replace([',', '_'], "").trim().parse::<u64>().ok()
+        };
+        let last = lines.split_inclusive(is_line_end).rev().find_map(step_in)?;
+        let mut trail = crate::lock(&self.trail);
+        let mut steps = lines.split_inclusive(is_line_end).filter_map(|line| Some((line, step_in(line)?)));
+        while self.steps_to_trace > 0
+            && let Some((line, step)) = steps.next()
+        {
+            self.steps_to_trace -= 1;
+            if trail.first.is_empty() {
+                trail.first_epoch = lines::epoch(line);
+            }
+            trail.see(step);
+        }
+        trail.see(last);
+        Some(last)
+    }
 }
 
 #[cfg(test)]
@@ -120,6 +184,57 @@ mod tests {
             let mut scanner = scanner();
             text.chunks(size).for_each(|chunk| scanner.feed(chunk));
             assert_eq!(scanner.take().step, Some(1300), "{size}");
+        }
+    }
+
+    #[test]
+    fn the_trail_has_the_first_steps_of_one_read_and_any_fall() {
+        let mut scanner = scanner();
+        scanner.feed(b"step 10 in epoch 3\nstep 10\nstep 20\nstep 30\nstep 40\n");
+        assert_eq!((scanner.trail().first_rise(), scanner.trail().first_epoch), (Some([10, 20]), Some(3)));
+        assert!(!scanner.trail().has_fallen);
+        scanner.feed(b"step 10\nstep 50\n");
+        assert!(scanner.trail().has_fallen);
+    }
+
+    fn guessing() -> Scanner {
+        let text = "command = ['python']\ncheckpoint.format = 'torch'";
+        Scanner::of(&job_file::Job::from_text("job.toml".as_ref(), text).unwrap().progress)
+    }
+
+    #[test]
+    fn a_guessed_step_is_never_part_of_a_file_name() {
+        for (line, step) in [
+            ("saved ckpt/epoch=1-step=500.ckpt", None),
+            ("loading 'model_step=500.pt'.", None),
+            ("wrote /scratch/run/step=500", None),
+            ("wrote out/iter=500/", None),
+            ("step 7: saved ck/step=5.pt", Some(7)),
+            ("step 12/100 loss 0.5", Some(12)),
+            ("iter [12/100] 3.1it/s", Some(12)),
+            ("step=12,speed=3it/s", Some(12)),
+            ("Reached step 12.", Some(12)),
+        ] {
+            let mut scanner = guessing();
+            scanner.feed(format!("{line}\n").as_bytes());
+            assert_eq!(scanner.take().step, step, "{line}");
+        }
+    }
+
+    #[test]
+    fn warnings_and_repeats_are_no_news_and_other_work_is() {
+        for (lines, is_news) in [
+            (["UserWarning: slow disk (try 1)", "UserWarning: slow disk (try 2)"], false),
+            (["2026-01-01 10:00:01,5 lock is held", "2026-01-01 10:00:02,7 lock is held"], false),
+            (["val batch 1", "val batch 2"], true),
+            (["test error: 0.31", "test error: 0.29"], true),
+        ] {
+            let mut scanner = guessing();
+            let [_, second] = lines.map(|line| {
+                scanner.feed(format!("{line}\n").as_bytes());
+                scanner.take().has_news
+            });
+            assert_eq!(second, is_news, "{lines:?}");
         }
     }
 

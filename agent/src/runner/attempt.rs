@@ -11,6 +11,8 @@ use relume_protocol::job_file::{Format, Job, Request, RequestBy};
 use relume_protocol::signal;
 
 use super::family::Family;
+use super::orphans;
+use super::placed::PLACEMENT_VARIABLE;
 use super::steps::{self, Steps};
 use crate::applications::Launch;
 use crate::criu;
@@ -18,7 +20,7 @@ use crate::process::Member;
 use crate::progress::log::Log;
 use crate::progress::notify::{Notice, Socket};
 use crate::progress::output::{Channel, Output};
-use crate::progress::{Progress, Scanner};
+use crate::progress::{Progress, Scanner, Trail};
 use crate::sampler::procfs::Proc;
 
 /// Why a checkpoint could not be requested. Nothing has reached the job.
@@ -43,7 +45,7 @@ pub struct Attempt {
 impl Attempt {
     pub fn spawn(
         job: &Job,
-        launch: Launch,
+        (launch, input): (Launch, Stdio),
         about: &JobRef,
         resume: Option<&Path>,
         steps: Option<&mut Steps>,
@@ -67,13 +69,15 @@ impl Attempt {
 
         let words = if is_cradled { criu::attempt_command(&job.command, resume) } else { launch.command };
         let mut command = command(job, &words, &environment);
-        command.envs(launch.variables);
+        command.envs(launch.variables).stdin(input);
+        let placement = job.environment.as_ref().and_then(|variables| variables.get(PLACEMENT_VARIABLE));
+        orphans::mark(&mut command, placement.map_or(about.job_id.as_str(), String::as_str));
         // Only the foreground group may read the terminal.
         let shares_terminal = io::stdin().is_terminal() && !is_cradled;
         if !shares_terminal {
             command.process_group(0);
         }
-        let scanner = Scanner::new(job.progress.pattern.clone());
+        let scanner = Scanner::of(&job.progress);
         let log =
             job.progress.log.as_ref().map(|log| Log::follow(job.folder.join(log), scanner.clone(), tick));
         let line_by_line =
@@ -105,6 +109,10 @@ impl Attempt {
             output.finish(gives_up);
         }
         self.withdraw_request();
+    }
+
+    pub fn trail(&self) -> Trail {
+        self.progress.trail(&self.scanner)
     }
 
     /// Whether a process is in the command's process group.

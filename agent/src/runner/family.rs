@@ -14,10 +14,10 @@ use relume_protocol::job_file::Target;
 use relume_protocol::sample::ProcessKey;
 
 use super::steps::is_srun;
-use crate::checkpoint::FileId;
+use crate::checkpoint::Writes;
 use crate::process::{Member, PATIENCE, descendants, everyone, marked};
 use crate::sampler::environ::{self, Environs};
-use crate::sampler::procfs::{Proc, Stat};
+use crate::sampler::procfs::{Proc, Stat, numbers};
 
 #[derive(Clone, Default)]
 pub struct Family(Arc<Mutex<Known>>);
@@ -106,19 +106,20 @@ impl Family {
             && self.members().iter().all(|member| is_stopped(&member.stat) || member.stat.state == b'Z')
     }
 
-    pub fn files_being_written(&self) -> HashSet<FileId> {
-        let mut files = HashSet::new();
-        for member in self.members() {
+    pub fn writes(&self) -> Writes {
+        let members = self.members();
+        let mut open = HashSet::new();
+        for member in &members {
             for link in std::fs::read_dir(format!("/proc/{}/fd", member.pid)).into_iter().flatten().flatten()
             {
                 // The link's own mode tells how the file was opened.
                 let is_written = link.metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
                 if is_written && let Ok(file) = std::fs::metadata(link.path()) {
-                    files.insert((file.dev(), file.ino()));
+                    open.insert((file.dev(), file.ino()));
                 }
             }
         }
-        files
+        Writes { open, bytes: bytes_written(&members) }
     }
 
     /// The processes that a request for a checkpoint goes to. Children inherit a rank; the topmost holder is it.
@@ -140,4 +141,20 @@ impl Family {
         members.retain(|member| rank(member.pid).is_some() && rank(member.pid) != rank(member.stat.parent));
         members
     }
+}
+
+/// A process that is reaped adds its counters to its parent's, so the sum holds only if none went while it was taken.
+fn bytes_written(members: &[Member]) -> Option<u64> {
+    let mut proc = Proc::host();
+    let mut sum = 0;
+    for member in members {
+        // `wchar` misses what is written through a mapping, and `write_bytes` what goes to a tmpfs.
+        let [by_calls, to_disk] =
+            numbers(proc.read(&format!("{}/io", member.pid))?, ["wchar:", "write_bytes:"]);
+        sum += by_calls?.max(to_disk?);
+    }
+    let writes_elsewhere = |member: &Member| is_srun(member) || member.stat.name == "ssh";
+    let are_all_here =
+        members.iter().all(|member| !writes_elsewhere(member) && proc.stat(member.pid).is_some());
+    (are_all_here && !members.is_empty()).then_some(sum)
 }

@@ -10,6 +10,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use relume_protocol::command::Confirmed;
 use relume_protocol::event::{Entry, Outcome, What, json_line};
 use relume_protocol::id::JobId;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::life::Batch;
 use crate::checkpoint::{Fingerprint, Standing};
+use crate::resume::StepHistory;
 
 const FILE_NAME: &str = "journal.jsonl";
 const VERSION: u32 = 1;
@@ -35,6 +37,9 @@ pub enum Record {
     Entry(Entry),
     Checkpoint(Fingerprint, Standing),
     Confirmed(Confirmed),
+    /// The command of the run that begins here.
+    Command(Vec<String>),
+    Steps(StepHistory),
 }
 
 impl Record {
@@ -67,6 +72,12 @@ pub struct Past {
     /// What the last run handed on, if it ended in a requeue.
     pub requeued: Option<Batch>,
     pub standings: Vec<(Fingerprint, Standing)>,
+    pub steps: StepHistory,
+    /// As its latest run had them.
+    pub name: Option<String>,
+    pub command: Option<Vec<String>>,
+    /// When its first attempt started.
+    pub began: Option<Timestamp>,
     /// Of earlier jobs too.
     pub unconfirmed: Vec<Entry>,
 }
@@ -77,18 +88,27 @@ impl Past {
         self.attempts > 0 && self.outcome.is_none() && self.requeued.is_none()
     }
 
+    /// What a new job in the same state folder begins with.
+    pub fn inherited(self, starts_over: bool) -> Self {
+        let Self { standings, steps, command, unconfirmed, .. } = self;
+        match starts_over {
+            true => Self { unconfirmed, ..Self::default() },
+            false => Self { standings, steps, command, unconfirmed, ..Self::default() },
+        }
+    }
+
     fn apply(&mut self, record: Record) {
         match record {
             Record::Job { id, state, starts_over, .. } => {
-                let standings = if starts_over { Vec::new() } else { std::mem::take(&mut self.standings) };
-                let unconfirmed = std::mem::take(&mut self.unconfirmed);
-                *self = Self { job: Some((id, state)), standings, unconfirmed, ..Self::default() };
+                *self = Self { job: Some((id, state)), ..std::mem::take(self).inherited(starts_over) };
             }
             Record::Entry(entry) => {
                 match (&entry.event.what, &entry.event.about) {
                     (What::AttemptStarted { slurm_job, .. }, Some(about)) => {
                         (self.attempts, self.outcome) = (about.attempt, None);
                         (self.slurm_job, self.requeued) = (*slurm_job, None);
+                        self.name = Some(about.job.clone());
+                        self.began.get_or_insert(entry.event.time);
                     }
                     (What::JobRequeued { futile, save_ms, .. }, _) => {
                         let save_time = save_ms.map(Duration::from_millis);
@@ -102,6 +122,8 @@ impl Past {
                 }
             }
             Record::Checkpoint(fingerprint, standing) => self.standings.push((fingerprint, standing)),
+            Record::Command(command) => self.command = Some(command),
+            Record::Steps(steps) => self.steps = steps,
             Record::Confirmed(confirmed) => self.unconfirmed.retain(|entry| !confirmed.covers(entry)),
         }
     }
@@ -192,11 +214,17 @@ pub fn peek(state: &Path) -> Past {
     past
 }
 
+/// Whether a runner is at work in this state folder now.
+pub fn is_live(state: &Path) -> bool {
+    let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+    File::open(state.join(FILE_NAME)).is_ok_and(is_locked)
+}
+
 /// Every event in a job's state folder, and whether a runner is at work there now.
 pub fn inspect(state: &Path) -> Result<(Vec<Entry>, bool), JournalError> {
     let path = state.join(FILE_NAME);
     let file = File::open(&path).map_err(|cause| JournalError::Io { path: path.clone(), cause })?;
-    let is_live = matches!(file.try_lock_shared().map(|()| file.unlock()), Err(TryLockError::WouldBlock));
+    let is_live = is_live(state);
     let mut entries = Vec::new();
     read(&file, &path, |record| {
         if let Record::Entry(entry) = record {

@@ -4,6 +4,8 @@
 mod attempt;
 mod clerk;
 pub(crate) mod family;
+mod identity;
+mod input;
 pub mod journal;
 mod keeper;
 pub mod life;
@@ -12,6 +14,7 @@ pub(crate) mod orphans;
 pub mod placed;
 mod recorder;
 pub mod rehearsal;
+mod resume_check;
 mod shell;
 mod signals;
 mod steps;
@@ -23,13 +26,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use relume_protocol::event::{Event, Outcome};
-use relume_protocol::id::{self, JobId, is_name_char};
+use relume_protocol::id::{self, JobId};
 use relume_protocol::job_file::{Format, Job};
 
 use crate::applications::AdaptedJob;
 use crate::checkpoint::{Ending, Found, Report, Tracker, Unreadable};
 use crate::custody::Custody;
 use crate::slurm::Allocation;
+pub use identity::state_folder;
 use journal::{Journal, JournalError, Past, Record};
 pub use link::Connection;
 pub(crate) use placed::close_inherited;
@@ -68,25 +72,6 @@ pub enum RunnerError {
 /// The folder in a state folder for what an application's adapter makes.
 pub const WORKSPACE: &str = "work";
 
-/// The folder below `.relume` for a job. One without a name is known by its checkpoints, so that it stays the same
-/// job when an argument changes, or else by its command.
-pub fn state_folder(adapted: &AdaptedJob) -> PathBuf {
-    let (job, is_named) = (&adapted.job, adapted.file.is_named());
-    let paths = job.checkpoint.as_ref().map(|checkpoint| &checkpoint.paths).filter(|paths| !paths.is_empty());
-    let hashed =
-        |label: &str, identity: &str| format!("{label}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32);
-    let plain: String =
-        job.name.trim_start_matches('.').chars().filter(|&c| is_name_char(c)).take(64).collect();
-    let name = match paths {
-        _ if is_named && plain == job.name => plain,
-        _ if is_named => hashed(&plain, &job.name),
-        _ if let Some(identity) = adapted.identity() => hashed(&plain, &identity),
-        Some(paths) => hashed("job", &paths.join("\0")),
-        None => hashed(&plain, &job.command.join("\0")),
-    };
-    job.folder.join(".relume").join(name)
-}
-
 /// What the job's globs match, and where a run would begin. It writes nothing.
 pub fn survey(
     adapted: &AdaptedJob,
@@ -97,7 +82,9 @@ pub fn survey(
     let Some(spec) = &job.checkpoint else { return Ok(Default::default()) };
     let past = journal::peek(state);
     let ending = if past.was_killed() { Ending::Abrupt } else { Ending::Unobserved };
-    let tracker = || Tracker::new(spec, &job.folder, state, &past.standings);
+    let tracker = || {
+        Tracker::new(spec, &job.folder, state, &past.standings, identity::ownership(adapted, state, &past))
+    };
     let (found, choice) = tracker().survey(ending)?;
     let mut folders = found.iter().filter(|it| it.objection.is_none()).filter_map(|it| it.path.parent());
     let start = match begin {
@@ -121,6 +108,15 @@ pub fn survey(
     Ok((found, start))
 }
 
+/// What to tell a user whose job is about to resume under another command than the one that saved it.
+pub fn change_of_command(job: &Job, past: &Past) -> Option<String> {
+    let resumes = job.checkpoint.is_some() && past.outcome != Some(Outcome::Succeeded);
+    let change = identity::change_of_command(past.command.as_ref().filter(|_| resumes)?, &job.command)?;
+    Some(format!(
+        "the command has changed since the last run: {change}. The job resumes all the same; --fresh starts it over"
+    ))
+}
+
 /// A format's guess at the paths may match the checkpoints of several runs.
 fn check_guess(adapted: &AdaptedJob, state: &Path) -> Result<(), RunnerError> {
     let is_guessed = adapted.job.checkpoint.as_ref().is_some_and(|spec| spec.are_paths_guessed);
@@ -131,6 +127,17 @@ fn check_guess(adapted: &AdaptedJob, state: &Path) -> Result<(), RunnerError> {
 pub fn check_host(job: &Job) -> Result<Option<String>, RunnerError> {
     let trial = || crate::criu::trial(job.environment.as_ref()).map_err(RunnerError::Criu);
     (job.format() == Format::Criu).then(trial).transpose()
+}
+
+/// Sets aside the checkpoints that exist, but for `from`.
+fn start_over(tracker: &mut Tracker, from: Option<&Path>, journal: &mut Journal) -> Result<(), Unreadable> {
+    tracker.start_over(from)?;
+    for report in tracker.take_reports() {
+        if let Report::Standing(fingerprint, standing) = report {
+            journal.note(&Record::Checkpoint(fingerprint, standing));
+        }
+    }
+    Ok(())
 }
 
 /// A job whose state folder is open and locked, and that is ready to start.
@@ -164,8 +171,9 @@ impl Runner {
         let is_new = past.job.is_none() && !adapted.adopts_checkpoints();
         let starts_over = has_finished || is_new || *begin != Begin::Resume;
         let standings = if starts_over { &[][..] } else { &past.standings };
+        let ownership = identity::ownership(&adapted, &state, &past);
         let mut tracker =
-            job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, standings));
+            job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, standings, ownership));
         let from = if let Begin::From(path) = begin { Some(path.as_path()) } else { None };
         if let Some(path) = from {
             let objection = match &mut tracker {
@@ -189,18 +197,17 @@ impl Runner {
             None => {
                 let id = JobId::new(uid, id::random());
                 journal.note(&Record::job(id.clone(), &state, starts_over));
-                past = Past { unconfirmed: past.unconfirmed, ..Past::default() };
+                past = past.inherited(starts_over);
                 id
             }
         };
+        if let Some(warning) = change_of_command(job, &past) {
+            tracing::warn!("{warning}");
+        }
+        journal.note(&Record::Command(job.command.clone()));
         if let Some(tracker) = tracker.as_mut().filter(|_| starts_over) {
             adapted.clear_workspace(from);
-            tracker.start_over(from)?;
-            for report in tracker.take_reports() {
-                if let Report::Standing(fingerprint, standing) = report {
-                    journal.note(&Record::Checkpoint(fingerprint, standing));
-                }
-            }
+            start_over(tracker, from, &mut journal)?;
         }
         journal.sync().map_err(|cause| JournalError::Io { path: state.clone(), cause })?;
         Ok(Self { adapted, id, journal, past, tracker, state, placed: None, allocation: None })

@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 
 use super::journal::{self, Journal, JournalError, Record};
 use super::life::Placed;
-use super::{Connection, Runner, User};
+use super::{Connection, Runner, User, identity};
 use crate::applications::AdaptedJob;
-use crate::checkpoint::{Standing, Tracker, standing_of};
+use crate::checkpoint::{Tracker, standing_of};
 use crate::custody::Custody;
 use crate::socket::Address;
 
@@ -78,7 +78,7 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     let brief = |error: SettingsError| format!("{:?}: {}", error.path, error.problem);
     let file = JobFile::from_text(&submission.path, &submission.text).map_err(brief)?;
     let adapted = AdaptedJob::new(file, Some(submission.environment))?;
-    let placements = adapted.job.folder.join(".relume").join(id.as_str());
+    let placements = adapted.job.folder.join(identity::STATE_FOLDERS).join(id.as_str());
     let adapted = adapted.in_workspace(placements.join(super::WORKSPACE)).map_err(brief)?;
     let job = &adapted.job;
     super::check_host(job)?;
@@ -97,7 +97,8 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
         Err(JournalError::Locked(_)) => return Ok(()),
         opened => opened?,
     };
-    journal.commit(&Record::job(id.clone(), &state, true))?;
+    journal.note(&Record::job(id.clone(), &state, true));
+    journal.commit(&Record::Command(job.command.clone()))?;
     let connection = Connection::to(&agent, &id)?;
 
     let store = if store.is_empty() {
@@ -130,11 +131,20 @@ pub fn run(mut witness: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     let mut standings = Vec::new();
     for earlier in (1..placement).map(|earlier| journal::peek(&placements.join(earlier.to_string()))) {
         past.unconfirmed.extend(earlier.unconfirmed);
-        // A torn file's bytes may not show it.
-        standings.extend(earlier.standings.into_iter().filter(|(_, standing)| *standing == Standing::Torn));
+        past.began = past.began.or(earlier.began);
+        if earlier.steps != Default::default() {
+            past.steps = earlier.steps;
+        }
+        // A file's bytes may not show that it is torn, or not the job's.
+        standings.extend(earlier.standings.into_iter().filter(|(_, standing)| !standing.is_usable()));
     }
     standings.extend(fence.state().sets.iter().map(standing_of));
-    let tracker = job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, &standings));
+    let ownership = identity::ownership(&adapted, &state, &past);
+    let mut tracker =
+        job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, &standings, ownership));
+    if let Some(tracker) = tracker.as_mut().filter(|_| attempts == 0 && !adapted.adopts_checkpoints()) {
+        super::start_over(tracker, None, &mut journal)?;
+    }
     let placed = (
         Placed { placement, action: start.action, finished },
         Arc::new(Custody::new(store, placement, fence)),

@@ -2,24 +2,27 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use relume_protocol::command::{FromAgent, Wish};
-use relume_protocol::event::{Event, JobRef, Reason, What};
+use relume_protocol::event::{Event, JobRef, Outcome, Reason, What};
 use relume_protocol::id::{self, JobId};
+use relume_protocol::job_file::Format;
 use relume_protocol::sample::{JobSample, Phase};
 use rustix::process::WaitOptions;
 
 use super::attempt::{Attempt, NotRequested};
 use super::family::Family;
+use super::input::StandardInput;
 use super::journal::Record;
 use super::life::{Batch, Effect, Exit, Input, Life, Observation, REQUEUED_STATUS, Settings};
 use super::link::{Connection, Link};
 use super::recorder::Recorder;
+use super::resume_check::ResumeCheck;
 use super::signals::{self, Caught};
 use super::steps::Steps;
 use super::{Runner, clerk, keeper, wishes};
@@ -27,11 +30,14 @@ use crate::applications::{AdaptedJob, Refusal};
 use crate::checkpoint::copier::{Copied, Copier};
 use crate::checkpoint::shelf::Shelf;
 use crate::checkpoint::watcher::{Activity, Ask, Told, Watcher};
-use crate::checkpoint::{Choice, Report};
+use crate::checkpoint::{self, Choice, Report};
+use crate::progress::Trail;
 use crate::progress::notify::Notice;
 use crate::sampler::{cgroup, procfs::Proc};
 
 const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// While an attempt has yet to show whether it has resumed.
+const CHECK_EVERY: Duration = Duration::from_millis(25);
 /// How long a finished `relume run` waits for its last events to reach the bus.
 const FAREWELL: Duration = Duration::from_secs(3);
 
@@ -62,6 +68,10 @@ struct Shell<W> {
     family: Family,
     attempt: Option<Attempt>,
     watcher: Option<Watcher>,
+    resume_check: ResumeCheck,
+    input: StandardInput,
+    /// The state folders that may hold copies of its checkpoints.
+    states: Vec<PathBuf>,
     placement: Option<Placement>,
     /// Inside a Slurm job.
     steps: Option<Steps>,
@@ -88,6 +98,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         may_requeue,
         ..past.requeued.clone().unwrap_or_default()
     });
+    let is_remote = allocation.as_ref().is_some_and(|allocation| allocation.node.is_none());
     let steps = allocation.map(|allocation| {
         let is_spread = allocation.is_spread();
         Steps::new(
@@ -130,6 +141,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
         job: job.clone(),
         node: agent.node.clone(),
         observe,
+        if_ignored: adapted.file.if_ignored().unwrap_or_default(),
         stall_grace: 5 * agent.interval + Duration::from_secs(2),
         attempts: past.attempts,
         was_killed: past.was_killed(),
@@ -141,7 +153,17 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
     let link = Link::start(agent, id.clone(), teller(&messages, |message| Message::Agent(Box::new(message))));
     past.unconfirmed.into_iter().for_each(|entry| link.send_entry(entry));
     let cgroup_limit = || cgroup::memory_limit(&mut Proc::host(), Path::new(cgroup::MOUNT));
+    // CRIU saves the place in a file, and cannot restore a pipe of ours.
+    let may_restart = job.allows(observe).restart || job.checkpoint.is_some();
+    let replays_input = may_restart && !observe && job.format() != Format::Criu;
+    let states = match &placement {
+        Some(own) => (1..=own.number).map(|number| state.with_file_name(number.to_string())).collect(),
+        None => vec![state.clone()],
+    };
     let mut shell = Shell {
+        resume_check: ResumeCheck::new(past.steps, is_remote),
+        input: if replays_input { StandardInput::find() } else { StandardInput::Inherited },
+        states,
         memory_limit_bytes: job.memory_limit_bytes.or_else(cgroup_limit),
         tick,
         started: Instant::now(),
@@ -184,13 +206,19 @@ impl<W: FnMut(&Event)> Shell<W> {
             tick_at = self.life.wake_at(now).map_or(tick_at, |wanted| wanted.min(tick_at));
             if now >= tick_at {
                 tick_at = now + self.tick;
+                self.check_resume(false);
                 let observation = self.observe();
                 self.step(Input::Tick(observation));
-            } else if let Ok(message) = inbox.recv_timeout(tick_at - now) {
-                self.handle(message);
+            } else {
+                let longest = if self.resume_check.is_pending() { CHECK_EVERY } else { Duration::MAX };
+                match inbox.recv_timeout(longest.min(tick_at - now)) {
+                    Ok(message) => self.handle(message),
+                    Err(_) => self.check_resume(false),
+                }
             }
             self.recorder.sync();
         };
+        self.input.finish();
         self.say_farewell(inbox);
         // Until Slurm's TERM has come, the batch script would go on to its next line.
         let deadline = Instant::now() + FAREWELL;
@@ -236,7 +264,15 @@ impl<W: FnMut(&Event)> Shell<W> {
 
     fn perform(&mut self, effect: Effect) -> Option<Input> {
         match effect {
-            Effect::Record(what) => self.record(what),
+            Effect::Record(what) => {
+                let has_succeeded = matches!(what, What::JobFinished { outcome: Outcome::Succeeded, .. });
+                self.record(what);
+                if has_succeeded {
+                    self.adapted.clear_workspace(None);
+                    self.states.iter().for_each(|state| checkpoint::remove_copies(state));
+                }
+            }
+            Effect::TrustSaves => self.ask(Ask::Checked),
             Effect::Begin(action) => {
                 let entry = self.recorder.stamp(What::ActionStarted(action.clone()), self.about());
                 let recorded = self.recorder.commit(entry);
@@ -263,9 +299,13 @@ impl<W: FnMut(&Event)> Shell<W> {
                 let mut attempt = self.attempt.take()?;
                 attempt.close(|| self.is_ending.load(Ordering::Relaxed));
                 attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
+                let trail = attempt.trail();
+                let checked = self.resume_check.conclude(trail.clone(), Some(self.life.has_exited_cleanly()));
+                self.learn_steps(&trail, false);
                 let emptied = Input::Emptied {
                     step: attempt.progress.step(),
                     has_moved: attempt.progress.has_moved(),
+                    checked,
                     shortfall: self.life.has_exited_cleanly().then(|| self.adapted.shortfall()).flatten(),
                 };
                 let Some(steps) = &self.steps else { return Some(emptied) };
@@ -322,10 +362,22 @@ impl<W: FnMut(&Event)> Shell<W> {
             Ok(launch) => launch,
             Err(Refusal(cause)) => return Input::SpawnFailed { cause, status: 1 },
         };
+        let input = match self.input.rewind() {
+            Ok(input) => input,
+            Err(cause) => return Input::SpawnFailed { cause, status: 1 },
+        };
         let program = launch.command[0].clone();
+        self.resume_check.attempt_started(resume.is_some());
         self.ask(Ask::Watch);
-        match Attempt::spawn(&self.adapted.job, launch, &about, resume, self.steps.as_mut(), self.tick, tell)
-        {
+        match Attempt::spawn(
+            &self.adapted.job,
+            (launch, input),
+            &about,
+            resume,
+            self.steps.as_mut(),
+            self.tick,
+            tell,
+        ) {
             Ok(attempt) => Input::Spawned { pid: self.attempt.insert(attempt).pid },
             Err(error) => {
                 let cause = format!("cannot start {program:?}: {error}; check `command`, and your PATH");
@@ -380,19 +432,16 @@ impl<W: FnMut(&Event)> Shell<W> {
                 self.attempt.iter().for_each(|it| it.signal_command(signal))
             }
             Message::Ask(ask) => self.ask(ask),
+            Message::Checkpoints(Told::Watching(files)) => self.resume_check.chosen(files),
             Message::Checkpoints(Told::Chosen(choice)) => self.step(Input::Chosen(choice)),
             Message::Checkpoints(Told::Report(Report::Standing(fingerprint, standing))) => {
                 self.recorder.journal.note(&Record::Checkpoint(fingerprint, standing));
             }
             Message::Checkpoints(Told::Report(Report::Event(what))) => {
-                let is_completion = matches!(what, What::CheckpointCompleted { .. });
+                let saved = if let What::CheckpointCompleted { step, .. } = what { Some(step) } else { None };
                 self.record(what);
-                if is_completion {
-                    if let Some(attempt) = &mut self.attempt {
-                        attempt.progress.checkpointed();
-                        attempt.withdraw_request();
-                    }
-                    self.step(Input::Checkpointed);
+                if let Some(step) = saved {
+                    self.checkpointed(step);
                 }
             }
             Message::Copied(copied) => match *copied {
@@ -401,10 +450,39 @@ impl<W: FnMut(&Event)> Shell<W> {
             },
             Message::Agent(message) => self.hear_agent(*message),
             Message::Notice { attempt, .. } if attempt != self.life.attempt() => {}
-            Message::Notice { notice: Notice::Checkpoint(path), .. } => self.ask(Ask::Announce(path)),
+            Message::Notice { notice: Notice::Checkpoint(path), .. } => {
+                let step = self.attempt.as_ref().and_then(|attempt| attempt.progress.notified_step());
+                self.ask(Ask::Announce(path, step))
+            }
             Message::Notice { notice, .. } => {
                 self.attempt.iter_mut().for_each(|it| it.progress.notified(&notice))
             }
+        }
+    }
+
+    fn checkpointed(&mut self, step: Option<u64>) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.progress.checkpointed();
+            attempt.withdraw_request();
+        }
+        self.resume_check.saved(step);
+        self.check_resume(true);
+        self.step(Input::Checkpointed);
+    }
+
+    fn check_resume(&mut self, has_just_saved: bool) {
+        let Some(trail) = self.attempt.as_ref().map(Attempt::trail) else { return };
+        if let Some((verdict, evidence)) = self.resume_check.conclude(trail.clone(), None) {
+            self.step(Input::ResumeChecked(verdict, evidence));
+        }
+        self.learn_steps(&trail, has_just_saved);
+    }
+
+    fn learn_steps(&mut self, trail: &Trail, has_just_saved: bool) {
+        if let Some(history) =
+            self.resume_check.learn(trail, has_just_saved).filter(|_| self.watcher.is_some())
+        {
+            self.recorder.journal.note(&Record::Steps(history));
         }
     }
 

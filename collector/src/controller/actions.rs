@@ -200,6 +200,14 @@ impl Controller {
             {
                 self.term.open.remove(job_id);
             }
+            // The runner has its own deadline for seeing the job resume.
+            What::AttemptStarted { .. }
+                if self.term.open.get(job_id).is_some_and(|open| {
+                    open.action.is_restart_in_place() && open.about.attempt < about.attempt
+                }) =>
+            {
+                self.term.open.remove(job_id);
+            }
             What::JobRequeued { .. } => {
                 self.term.open.remove(job_id);
                 self.forget_cause(job_id.as_str());
@@ -235,8 +243,9 @@ impl Controller {
         outcome: Outcome,
         why: &str,
     ) {
-        let mut actions =
-            self.roster.jobs.get(&about.job_id).map(|job| job.actions.clone()).unwrap_or_default();
+        let job = self.roster.jobs.get(&about.job_id);
+        let mut actions: Vec<_> =
+            job.iter().flat_map(|job| job.actions.iter().chain(&job.resuming)).cloned().collect();
         actions.retain(|action| Some(&action.id) != spared);
         for action in actions {
             self.record(What::finished(action, outcome, why), Some(about.clone()));

@@ -11,7 +11,7 @@ use std::fmt::Display;
 
 use askama::Template;
 use jiff::Timestamp;
-use relume_protocol::event::{Event, Outcome, What, words};
+use relume_protocol::event::{Event, Outcome, ResumeVerdict, What, words};
 use relume_protocol::text::Plain;
 use relume_protocol::units::parse_duration;
 use serde::Deserialize;
@@ -43,10 +43,12 @@ struct Line {
 fn tone(what: &What) -> &'static str {
     match what {
         What::ActionFinished { outcome: Outcome::Failed, .. }
+        | What::ResumeChecked { verdict: ResumeVerdict::Ignored, .. }
         | What::JobFinished { outcome: Outcome::Failed, .. }
         | What::NodeLost { .. } => "bad",
         What::FindingOpened(_) | What::AlertReceived(_) | What::CheckpointRejected { .. } => "warn",
-        What::ActionFinished { outcome: Outcome::Succeeded, .. } | What::ProgressResumed { .. } => "good",
+        What::ActionFinished { outcome: Outcome::Succeeded, .. }
+        | What::ResumeChecked { verdict: ResumeVerdict::Resumed, .. } => "good",
         What::ActionStarted(_) => "act",
         _ => "calm",
     }

@@ -33,6 +33,8 @@ pub struct Job {
     pub prospects: Prospects,
     /// Those that have started and not ended.
     pub actions: Vec<Action>,
+    /// The restart that has started its attempt, until the runner says how that went. It keeps no other action out.
+    pub resuming: Option<Action>,
     /// Its `cancel_requested`.
     pub cancel: Option<Entry>,
     pub submitted: Option<Submitted>,
@@ -85,6 +87,7 @@ impl Job {
             work: Work::default(),
             prospects: Prospects::default(),
             actions: Vec::new(),
+            resuming: None,
             cancel: None,
             submitted: None,
             gives_way: false,
@@ -180,6 +183,7 @@ impl Job {
                 {
                     (self.actions, self.cancel) = (Vec::new(), None);
                 }
+                self.resuming = self.actions.extract_if(.., |action| action.is_restart_in_place()).last();
                 (self.about, self.node, self.allows) = (about.clone(), Some(node.clone()), *allows);
                 (self.is_running, self.has_run, self.outcome) = (true, true, None);
                 self.placement.iter_mut().for_each(|placement| placement.has_started = true);
@@ -206,6 +210,7 @@ impl Job {
                 self.actions.push(action.clone());
             }
             What::ActionFinished { action, .. } | What::ActionWithheld(action) => {
+                self.resuming.take_if(|open| open.id == action.id);
                 // Slurm had no room, so the job has not been disturbed.
                 let is_refused =
                     matches!(entry.event.what, What::ActionWithheld(_)) && action.exclude.is_some();
@@ -214,6 +219,7 @@ impl Job {
                 }
             }
             What::JobFinished { outcome, detail, .. } => {
+                self.resuming = None;
                 self.failure = (*outcome == Outcome::Failed).then(|| detail.clone());
                 (self.is_running, self.outcome, self.actions, self.cancel) =
                     (false, Some(*outcome), Vec::new(), None);

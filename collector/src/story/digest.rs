@@ -117,7 +117,7 @@ mod tests {
             "Did: restart for memory_leak: 1 succeeded",
             "Would have done: restart for memory_leak: 1",
             "Withheld by guards: 1 ends_before_limit",
-            "Work: 32 s saved, 1.0 s lost",
+            "Work: 32 s saved, 3.0 s lost",
         ];
         assert_eq!(facts[1..], expected);
     }

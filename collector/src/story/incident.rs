@@ -34,6 +34,7 @@ fn is_step(what: &What) -> bool {
             | What::JobPlaced { .. }
             | What::AttemptStarted { .. }
             | What::ProgressResumed { .. }
+            | What::ResumeChecked { .. }
             | What::JobFinished { .. }
     )
 }
@@ -77,6 +78,7 @@ impl Incident {
                 }
                 What::ActionFinished { .. } | What::ActionWithheld(_) | What::JobFinished { .. } => None,
                 What::ProgressResumed { .. } if course == Some(Course::Acting) => Some(Course::Resumed),
+                What::ResumeChecked { .. } => course,
                 _ => course.filter(|&course| is_own || course != Course::Resuming),
             };
             match next {

@@ -111,6 +111,9 @@ impl Story {
                 What::ActionFinished { outcome: Outcome::Cancelled, .. } => {
                     format!("was cancelled: {}", action.detail)
                 }
+                What::ActionFinished { outcome: Outcome::Unknown, .. } => {
+                    format!("was done, and its outcome is unknown: {}", action.detail)
+                }
                 What::ActionFinished { outcome, .. } => format!("{outcome} after {took}: {}", action.detail),
                 What::ActionWithheld(_) => "was refused by its runner".into(),
                 _ => "is under way".into(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use relume_agent::checkpoint::{Choice, Resume};
 use relume_agent::runner::life::{Effect, Exit, Input, Life, Observation, Placed, Settings};
 use relume_protocol::command::Start;
-use relume_protocol::event::{ActionKind, Entry, Event, JobRef, Origin, What};
+use relume_protocol::event::{ActionKind, Entry, Event, JobRef, Origin, ResumeVerdict, What};
 use relume_protocol::id::NodeName;
 use relume_store::Store;
 use relume_store::fence::{Fence, FenceError, StoredSet};
@@ -26,6 +26,8 @@ const ENDS_WITHIN: u32 = 3 * TICKS_IN_A_SECOND;
 struct Process {
     step: u64,
     first_step: u64,
+    /// It was given a checkpoint, and has had no verdict on that.
+    is_unchecked: bool,
     is_hung: bool,
     /// The ticks until each of these happens.
     saves_in: Option<u32>,
@@ -79,6 +81,7 @@ impl Runner {
             job: net.job.clone(),
             node: node.clone(),
             observe: false,
+            if_ignored: Default::default(),
             stall_grace: Duration::ZERO,
             attempts,
             was_killed: attempts > 0,
@@ -178,6 +181,7 @@ impl Runner {
                 self.process = Some(Process {
                     step,
                     first_step: step,
+                    is_unchecked: step > 0,
                     is_hung: false,
                     saves_in: None,
                     exits_in: None,
@@ -197,7 +201,7 @@ impl Runner {
                 });
             }
             Effect::Sweep if self.process.is_none() => {
-                self.feed(net, Input::Emptied { step: None, has_moved: true, shortfall: None })
+                self.feed(net, Input::Emptied { step: None, has_moved: true, checked: None, shortfall: None })
             }
             Effect::Claim(_) | Effect::Close(_) | Effect::Confirm(_) => self.waiting.push(effect),
             Effect::Exit(_) => self.has_exited = true,
@@ -206,6 +210,7 @@ impl Runner {
             | Effect::SignalAll(_)
             | Effect::Sweep
             | Effect::DeferCopy(_)
+            | Effect::TrustSaves
             | Effect::Requeue { .. }
             | Effect::Warn(_) => {}
         }
@@ -239,6 +244,13 @@ impl Runner {
         }
         if is_second && matches!(self.fence.check(), Err(FenceError::Fenced(_))) {
             self.feed(net, Input::Fenced);
+        }
+        if self
+            .process
+            .as_mut()
+            .is_some_and(|it| it.step > it.first_step && std::mem::take(&mut it.is_unchecked))
+        {
+            self.feed(net, Input::ResumeChecked(ResumeVerdict::Resumed, "its steps carried on".into()));
         }
         let (step, has_moved) = self.process.as_ref().map(|it| (it.step, it.step > it.first_step)).unzip();
         self.feed(

@@ -7,6 +7,7 @@ mod gromacs;
 mod huggingface;
 mod lammps;
 mod orbax;
+mod pickle;
 #[cfg(test)]
 mod tests;
 mod torch;
@@ -16,14 +17,17 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::bytes::{Captures, Regex};
 use relume_protocol::job_file::{Format, Job};
 
 use super::listing::{Match, Unreadable, if_present};
-use super::{FileInfo, Set, Verdict, files};
+use super::{FileInfo, Set, Verdict, grouping};
 
 /// The longest table of contents that is read.
 const MAX_INDEX_BYTES: u64 = 1 << 30;
+const MOST_PICKLES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Check {
@@ -49,9 +53,9 @@ impl Check {
 pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     Ok(match format {
         Format::Files | Format::Torch | Format::Lightning | Format::OpenMm | Format::Auto => {
-            files::group(matches)
+            grouping::by_name(matches)
         }
-        Format::OpenFoam | Format::Cp2k => files::group(matches),
+        Format::OpenFoam | Format::Cp2k => grouping::by_name(matches),
         Format::Lammps => lammps::group(matches)?,
         Format::Gromacs => gromacs::group(matches),
         Format::TorchDcp => folders(matches).filter(torch_dcp::is_one).collect(),
@@ -62,6 +66,27 @@ pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unr
 
 /// It may correct what the set's name said of it.
 pub(super) fn inspect(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
+    let check = inspect_as(format, set)?;
+    if matches!(check, Check::Conclusive(_)) {
+        return Ok(check);
+    } else if let Some(reason) = grouping::missing_shards(set) {
+        return Ok(Check::torn(reason));
+    }
+    // A set of many files is no script's own pickle, and is not worth a read of each.
+    for file in set.files.iter().filter(|_| check == Check::Silent).take(MOST_PICKLES) {
+        if pickle::is_cut(file)? {
+            return Ok(torch::cut_short(file));
+        }
+    }
+    Ok(check)
+}
+
+/// Whether the set is seen to hold a model's weights, and no state of an optimiser.
+pub(super) fn is_weights_only(format: Format, set: &Set) -> bool {
+    matches!(format, Format::Torch | Format::Lightning) && set.files.iter().all(torch::lacks_optimizer)
+}
+
+fn inspect_as(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
     match format {
         Format::Files | Format::OpenMm | Format::Auto => Ok(Check::Silent),
         Format::OpenFoam | Format::Cp2k => Ok(Check::Silent),
@@ -141,7 +166,13 @@ impl FileInfo {
 
     /// `None` if it does not parse. Python writes NaN and Infinity into JSON, as for a loss that has diverged.
     fn json<T: serde::de::DeserializeOwned>(&self) -> Result<Option<T>, Unreadable> {
-        let text = String::from_utf8_lossy(&self.read(0, MAX_INDEX_BYTES)?).into_owned();
-        Ok(serde_json::from_str(&text.replace(": NaN", ": 0").replace("Infinity", "0")).ok())
+        static STRING_OR_NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"(?s-u)("(?:[^"\\]|\\.)*")|NaN|Infinity"#).expect("the pattern is sound")
+        });
+        let text = self.read(0, MAX_INDEX_BYTES)?;
+        let finite = STRING_OR_NOT_FINITE.replace_all(&text, |found: &Captures| {
+            found.get(1).map_or(&b"0"[..], |it| it.as_bytes()).to_vec()
+        });
+        Ok(serde_json::from_slice(&finite).ok())
     }
 }

@@ -16,6 +16,8 @@ const ZIP_END_BYTES: u64 = 22;
 const ZIP64_END: &[u8] = b"PK\x06\x06";
 /// With the locator that follows it.
 const ZIP64_END_BYTES: u64 = 56 + 20;
+/// Covers the pickle of a model with tens of thousands of tensors.
+const PICKLE_BYTES: u64 = 8 << 20;
 
 pub fn inspect(set: &Set) -> Result<Check, Unreadable> {
     let mut are_all_sealed = true;
@@ -44,6 +46,12 @@ pub fn is_complete(file: &FileInfo) -> Result<Option<bool>, Unreadable> {
     } else {
         (is_named_so && ZIP_ENTRY.starts_with(&head)).then_some(false)
     })
+}
+
+/// An archive begins with its pickle, in which the state of any optimiser has the key `param_groups`.
+pub fn lacks_optimizer(file: &FileInfo) -> bool {
+    const KEY: &[u8] = b"param_groups";
+    file.read(0, PICKLE_BYTES).is_ok_and(|head| !head.windows(KEY.len()).any(|bytes| bytes == KEY))
 }
 
 /// The end record must be the last bytes, and the directory that it points to must end where it begins.

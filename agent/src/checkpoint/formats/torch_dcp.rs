@@ -1,39 +1,75 @@
 //! The folders of `torch.distributed.checkpoint`: a `.distcp` file for each writer, and then `.metadata`.
 //!
-//! `.metadata` is a pickle, and is never loaded. Its opcodes, as Python's `pickletools` lists them, are only walked for
-//! the file, offset and length of each item.
+//! `.metadata` is a pickle, and is never loaded. It is only walked for the file, offset and length of each item.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
+use super::pickle::{Argument, FRAME, STOP, argument_of, little_endian};
 use super::{Check, MAX_INDEX_BYTES, take, torch};
-use crate::checkpoint::Set;
 use crate::checkpoint::listing::Unreadable;
+use crate::checkpoint::{FileInfo, Set};
 
-const METADATA: &str = ".metadata";
+/// A copy of a file is complete this long after its creation, and another second for each megabyte.
+const COPIED_WITHIN: Duration = Duration::from_millis(100);
+
+/// `.metadata`, or `__0.metadata` and so on where each rank saves by itself.
+fn is_metadata(file: &FileInfo) -> bool {
+    file.name().ends_with(".metadata")
+}
+
+fn is_data(file: &FileInfo) -> bool {
+    file.name().ends_with(".distcp")
+}
 
 pub fn is_one(set: &Set) -> bool {
-    let is_its_own = |name: &str| name == METADATA || name.ends_with(".distcp");
-    set.files.iter().any(|file| is_its_own(file.name()) && file.path.parent() == Some(&set.path))
+    set.files.iter().any(|file| (is_metadata(file) || is_data(file)) && file.path.parent() == Some(&set.path))
 }
 
 pub fn inspect(set: &Set) -> Result<Check, Unreadable> {
-    let Some(metadata) = set.file(METADATA) else { return Ok(Check::torn("it lacks .metadata")) };
-    let pickle = metadata.read(0, MAX_INDEX_BYTES)?;
-    let Some(ends) = ends_of_files(&pickle) else { return Ok(torch::cut_short(metadata)) };
-    let files: HashMap<_, _> = set.files.iter().map(|file| (file.name().as_bytes(), file)).collect();
-    for (name, end) in ends {
-        match files.get(name) {
-            None => return Ok(Check::torn(format!("it lacks {}", String::from_utf8_lossy(name)))),
-            Some(file) if file.bytes < end => return Ok(torch::cut_short(file)),
-            Some(_) => {}
+    let own = || set.files.iter().filter(|file| file.path.parent() == Some(&set.path));
+    let files: HashMap<_, _> = own().map(|file| (file.name().as_bytes(), file)).collect();
+    if set.file(".metadata").is_none() {
+        let rank =
+            |file: &FileInfo| file.name().strip_prefix("__")?.split(['_', '.']).next()?.parse::<u32>().ok();
+        let Some(last) = own().filter_map(rank).max().filter(|_| own().any(is_metadata)) else {
+            return Ok(Check::torn("it lacks .metadata"));
+        };
+        let mut names = (0..=last).map(|rank| format!("__{rank}.metadata"));
+        if let Some(name) = names.find(|name| !files.contains_key(name.as_bytes())) {
+            return Ok(Check::torn(format!("it lacks {name}")));
         }
     }
-    // The old `.metadata` stays while a save overwrites the folder.
-    let newer = set
-        .files
-        .iter()
-        .find(|file| file.name().ends_with(".distcp") && file.modified_nanos > metadata.modified_nanos);
-    Ok(newer.map_or(Check::WHOLE, |file| Check::torn(format!("{} is newer than .metadata", file.name()))))
+    for metadata in own().filter(|file| is_metadata(file)) {
+        let pickle = metadata.read(0, MAX_INDEX_BYTES)?;
+        let Some(ends) = ends_of_files(&pickle) else { return Ok(torch::cut_short(metadata)) };
+        for (name, end) in ends {
+            match files.get(name) {
+                None => return Ok(Check::torn(format!("it lacks {}", String::from_utf8_lossy(name)))),
+                Some(file) if file.bytes < end => return Ok(torch::cut_short(file)),
+                // The old metadata stays while a save overwrites the folder.
+                Some(file)
+                    if file.modified_nanos > metadata.modified_nanos && !was_copied_after(file, metadata) =>
+                {
+                    return Ok(Check::torn(format!("{} is newer than {}", file.name(), metadata.name())));
+                }
+                Some(_) => {}
+            }
+        }
+    }
+    // Nothing says how many ranks have saved by themselves.
+    Ok(if set.file(".metadata").is_some() { Check::WHOLE } else { Check::Sealed })
+}
+
+/// `cp -r` makes new files in any order, and writes each at once. A save writes into the files that are there.
+fn was_copied_after(file: &FileInfo, metadata: &FileInfo) -> bool {
+    let birth_of_copy = |file: &FileInfo| {
+        let times = file.path.metadata().ok()?;
+        let (created, modified) = (times.created().ok()?, times.modified().ok()?);
+        let took = modified.duration_since(created).ok()?;
+        (took < COPIED_WITHIN + Duration::from_micros(file.bytes)).then_some(created)
+    };
+    birth_of_copy(file).zip(birth_of_copy(metadata)).is_some_and(|(file, metadata)| file >= metadata)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,11 +86,10 @@ fn ends_of_files(mut pickle: &[u8]) -> Option<Vec<(&[u8], u64)>> {
     loop {
         let [opcode] = take(&mut pickle)?;
         let argument = argument(opcode, &mut pickle)?;
-        let number = argument.iter().rev().fold(0, |number: u64, &byte| number << 8 | u64::from(byte));
+        let number = little_endian(argument);
         let value = match opcode {
-            b'.' => break,
-            // FRAME
-            0x95 => continue,
+            STOP => break,
+            FRAME => continue,
             // MEMOIZE, BINPUT and LONG_BINPUT
             0x94 | b'q' | b'r' => {
                 memo.insert(if opcode == 0x94 { memo.len() as u64 } else { number }, last);
@@ -82,17 +117,13 @@ fn ends_of_files(mut pickle: &[u8]) -> Option<Vec<(&[u8], u64)>> {
 
 /// Takes the bytes that follow an opcode of the binary protocols.
 fn argument<'a>(opcode: u8, pickle: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length = match opcode {
-        b'K' | b'h' | b'q' | 0x80 | 0x82 => 1,
-        b'M' | 0x83 => 2,
-        b'J' | b'j' | b'r' | 0x84 => 4,
-        b'G' | 0x95 => 8,
-        b'C' | b'U' | 0x8a | 0x8c => u8::from_le_bytes(take(pickle)?).into(),
-        b'B' | b'T' | b'X' | 0x8b => u32::from_le_bytes(take(pickle)?) as usize,
-        0x8d | 0x8e | 0x96 => u64::from_le_bytes(take(pickle)?) as usize,
-        // GLOBAL: a module and a name, each on a line.
-        b'c' => pickle.iter().enumerate().filter(|(_, byte)| **byte == b'\n').nth(1)?.0 + 1,
-        _ => 0,
+    let length = match argument_of(opcode) {
+        None => 0,
+        Some(Argument::Bytes(length)) => length,
+        Some(Argument::Counted(width)) => little_endian(pickle.split_off(..width)?) as usize,
+        Some(Argument::TwoLines) => {
+            pickle.iter().enumerate().filter(|(_, byte)| **byte == b'\n').nth(1)?.0 + 1
+        }
     };
     pickle.split_off(..length)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use relume_protocol::event::What;
 
-use super::{Choice, Ending, Found, Report, Resume, Tracked, Tracker, holds};
+use super::{Choice, Ending, Found, Report, Resume, SURVIVED_AFTER, Tracked, Tracker, holds};
 use crate::checkpoint::formats::Check;
 use crate::checkpoint::{Standing, Unreadable, Verdict};
 
@@ -39,7 +39,14 @@ impl Tracker {
     /// last is passed over for as long as there is another.
     pub fn choose(&mut self, now: Duration, ending: Ending, doubt_last: bool) -> Result<Choice, Unreadable> {
         self.refresh(now)?;
-        self.judge(now, Some(ending));
+        self.ownership.forget_others();
+        match ending {
+            Ending::Ignored => self.exclude_new(),
+            _ => self.judge(now, Some(ending)),
+        }
+        if ending == Ending::Failed {
+            self.reject_failed_save(now);
+        }
         for tracked in self.tracked.iter_mut().filter(|tracked| !tracked.is_new) {
             tracked.is_doubted |= doubt_last && self.in_use.as_ref() == Some(&tracked.set.path);
             // With no checkpoint before it, what it falls back to is the beginning.
@@ -50,15 +57,19 @@ impl Tracker {
         }
         let whole = || (0..self.tracked.len()).rev().filter(|&index| self.is_whole(&self.tracked[index]));
         let copy = self.kept.newest();
-        let is_copy_doubted = self.is_copy_doubted || (doubt_last && copy == self.in_use);
+        let is_copy_doubted = self.copies.is_doubted || (doubt_last && copy == self.in_use);
         let has_good_copy = copy.is_some() && !is_copy_doubted;
         let undoubted = whole().find(|&index| !self.tracked[index].is_doubted);
         let chosen = undoubted.or_else(|| whole().next().filter(|_| !has_good_copy));
-        self.is_copy_doubted = is_copy_doubted;
+        self.copies.is_doubted = is_copy_doubted;
 
         let mut saw_torn = false;
+        let newest_of_others = self.tracked.iter().rposition(|tracked| tracked.is_anothers);
         for index in chosen.map_or(0, |chosen| chosen + 1)..self.tracked.len() {
-            saw_torn |= self.reject(index);
+            // One line is enough for the saves of other jobs.
+            if !self.tracked[index].is_anothers || (chosen.is_none() && Some(index) == newest_of_others) {
+                saw_torn |= self.reject(index);
+            }
         }
         let resume = match chosen.map(|index| &self.tracked[index]) {
             Some(tracked) => Some(Resume {
@@ -66,7 +77,7 @@ impl Tracker {
                 step: tracked.set.step,
                 is_new: tracked.is_new,
                 is_proven: tracked.check != Check::Silent
-                    || self.standings.contains_key(&tracked.fingerprint),
+                    || (self.standings.contains_key(&tracked.fingerprint) && !tracked.may_be_cut),
             }),
             None => copy.map(|path| Resume {
                 is_new: self.in_use.as_ref() != Some(&path),
@@ -78,8 +89,36 @@ impl Tracker {
         self.in_use = resume.as_ref().map(|resume| resume.path.clone());
         for tracked in &mut self.tracked {
             (tracked.is_new, tracked.is_open, tracked.seen_open) = (false, false, None);
+            tracked.was_seen_written = false;
         }
+        self.has_chosen = true;
+        self.is_resume_unchecked = resume.is_some();
+        self.ownership.attempt_starts(jiff::Timestamp::now().as_microsecond());
         Ok(Choice { resume, saw_torn, ever_whole: self.last_whole.is_some() })
+    }
+
+    fn exclude_new(&mut self) {
+        for index in 0..self.tracked.len() {
+            if self.tracked[index].is_new && !self.tracked[index].is_anothers {
+                self.exclude(index);
+            }
+        }
+    }
+
+    /// A job that fails soon after a save of a doubtful size may have failed in that save.
+    fn reject_failed_save(&mut self, now: Duration) {
+        let mut whole = (0..self.tracked.len()).rev().filter(|&index| self.is_whole(&self.tracked[index]));
+        let Some(newest) = whole.next() else { return };
+        let has_fallback = whole.next().is_some() || self.kept.newest().is_some();
+        let tracked = &mut self.tracked[newest];
+        if has_fallback
+            && tracked.is_new
+            && tracked.may_be_cut
+            && now.saturating_sub(tracked.changed_at) < SURVIVED_AFTER
+        {
+            tracked.verdict =
+                Some(Verdict::Torn("it may be cut short, and the job failed just after writing it".into()));
+        }
     }
 
     /// Every set that matches, oldest first, and where a run that began now would resume. It writes nothing.
@@ -98,7 +137,7 @@ impl Tracker {
     /// Why a set is passed over, and whether it is torn. `None` if it is not this job's.
     fn fault<'a>(&self, tracked: &'a Tracked) -> Option<(&'a str, bool)> {
         Some(match (self.standings.get(&tracked.fingerprint), &tracked.verdict) {
-            (Some(Standing::Excluded), _) => return None,
+            (Some(Standing::Excluded), _) if !tracked.is_anothers => return None,
             (_, Some(Verdict::Torn(reason))) => (reason.as_str(), true),
             (_, Some(Verdict::Foreign(reason))) => (reason.as_str(), false),
             (Some(Standing::Torn), _) => ("an earlier run found it torn", true),

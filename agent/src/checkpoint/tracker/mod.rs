@@ -1,10 +1,15 @@
-//! Follows one job's checkpoints over time. This file keeps the list of them, [`judge`] gives new ones a verdict,
-//! and [`choose`] picks the one to resume from.
+//! Follows one job's checkpoints over time. This file keeps the list of them, [`order`] sorts it, [`judge`] gives
+//! new ones a verdict, [`copies`] keeps one that is about to be overwritten, and [`choose`] picks the one to resume from.
 
 mod choose;
+mod copies;
 mod judge;
+mod mixture;
+mod order;
+mod ownership;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,10 +19,17 @@ use relume_store::fence::StoredSet;
 
 use super::files::SeenOpen;
 use super::formats::{self, Check};
+use super::grouping::Companions;
 use super::kept::Kept;
 use super::listing::{self, Glob, Unreadable};
-use super::name::step_position;
-use super::{Fingerprint, Set, Standing, Verdict, Whole};
+use super::{FileInfo, Fingerprint, Set, Standing, Verdict, Whole};
+use copies::Copies;
+use mixture::{Overwrites, Stale};
+use order::SaveOrder;
+pub use ownership::{JobNames, OtherJob, Ownership, Writes};
+
+/// A job whose save has failed, as on a full disk, dies of that within this time.
+const SURVIVED_AFTER: Duration = Duration::from_secs(60);
 
 /// How the last attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +38,20 @@ pub enum Ending {
     Clean,
     /// It exited when it was told to, and may or may not have finished a save.
     Stopped,
+    /// It was killed.
     Abrupt,
+    /// It gave up or went wrong, perhaps because a save did.
+    Failed,
+    /// It was killed because it began again. Nothing that it wrote is a checkpoint of the job.
+    Ignored,
     /// Before this run of relume, and not by a crash of relume's.
     Unobserved,
+}
+
+impl Ending {
+    pub(super) fn is_abrupt(self) -> bool {
+        matches!(self, Self::Abrupt | Self::Failed | Self::Ignored)
+    }
 }
 
 /// Something for the runner to record.
@@ -87,12 +110,35 @@ struct Tracked {
     rejection_reported: bool,
     /// Resuming from it failed at once. This is not stored: the fault may have been elsewhere.
     is_doubted: bool,
+    /// It appeared during an attempt of this run, and was not just found.
+    was_seen_written: bool,
+    /// [`Ownership`] has weighed this state of it.
+    is_weighed: bool,
+    is_anothers: bool,
+    /// The job's own word for its step.
+    announced_step: Option<u64>,
+    /// Its files that were of an earlier save at the last look.
+    stale: Option<Stale>,
+    /// Its size is what a full disk would leave.
+    may_be_cut: bool,
+    is_weights_only: OnceCell<bool>,
 }
 
 impl Tracked {
     /// Its format gives no verdict, so the circumstances must.
     fn needs_evidence(&self) -> bool {
         !matches!(self.check, Check::Conclusive(_))
+    }
+
+    /// Whether the job has begun another save in this one's place, and left this one's stale files as they were.
+    fn is_overwritten_again(&self, next: &Set, now: Duration, settle: Duration) -> bool {
+        let Some(stale) = self.stale.as_ref().filter(|_| self.is_new) else { return false };
+        let is_stale = |file: &&FileInfo| stale.names.iter().any(|name| file.path.ends_with(name));
+        let is_unchanged = |file: &FileInfo| next.files.contains(file);
+        self.was_seen_closed
+            && now.saturating_sub(self.closed_at) >= settle
+            && self.set.files.iter().filter(is_stale).all(is_unchanged)
+            && !self.set.files.iter().all(is_unchanged)
     }
 }
 
@@ -104,7 +150,7 @@ pub struct Tracker {
     standings: HashMap<Fingerprint, Standing>,
     /// Paths that the job or the user named, which no glob need match.
     named: BTreeSet<PathBuf>,
-    just_announced: HashSet<PathBuf>,
+    just_announced: HashMap<PathBuf, Option<u64>>,
     announces: bool,
     /// Paths whose last change was a rename onto them.
     pub(super) renamed: HashSet<PathBuf>,
@@ -113,15 +159,29 @@ pub struct Tracker {
     last_whole: Option<Fingerprint>,
     /// See [`Standing::Slot`].
     has_slots: bool,
-    /// Resuming from the newest copy failed at once.
-    is_copy_doubted: bool,
+    order: SaveOrder,
+    companions: Companions,
+    overwrites: Overwrites,
+    ownership: Ownership,
+    copies: Copies,
+    /// An attempt may be running, since the first choice has been made.
+    has_chosen: bool,
+    /// The attempt has yet to show that it went on from its checkpoint.
+    pub(super) is_resume_unchecked: bool,
+    has_warned_of_owner: bool,
     in_use: Option<PathBuf>,
     reports: Vec<Report>,
 }
 
 impl Tracker {
     /// `past` is what earlier runs settled, oldest first. Copies go below `state`.
-    pub fn new(spec: &Checkpoint, folder: &Path, state: &Path, past: &[(Fingerprint, Standing)]) -> Self {
+    pub fn new(
+        spec: &Checkpoint,
+        folder: &Path,
+        state: &Path,
+        past: &[(Fingerprint, Standing)],
+        ownership: Ownership,
+    ) -> Self {
         let glob = |path: &String| match spec.format {
             Format::Lammps => Glob::new(folder, &path.replace('%', "base")),
             _ => Glob::new(folder, path),
@@ -130,16 +190,23 @@ impl Tracker {
             spec: spec.clone(),
             folder: folder.to_owned(),
             globs: spec.paths.iter().map(glob).collect(),
-            kept: Kept::new(state.join("kept")),
+            kept: Kept::new(state),
             standings: HashMap::new(),
             named: BTreeSet::new(),
-            just_announced: HashSet::new(),
+            just_announced: HashMap::new(),
             announces: false,
             renamed: HashSet::new(),
             tracked: Vec::new(),
             last_whole: None,
             has_slots: false,
-            is_copy_doubted: false,
+            order: SaveOrder::default(),
+            companions: Companions::default(),
+            overwrites: Overwrites::default(),
+            ownership,
+            copies: Copies::default(),
+            has_chosen: false,
+            is_resume_unchecked: false,
+            has_warned_of_owner: false,
             in_use: None,
             reports: Vec::new(),
         };
@@ -149,18 +216,41 @@ impl Tracker {
         tracker
     }
 
-    pub(super) fn folders(&self) -> impl Iterator<Item = &Path> {
-        self.globs.iter().map(|glob| glob.base.as_path())
+    /// Where the next save is likely to appear.
+    pub(super) fn folders(&self) -> BTreeSet<&Path> {
+        let latest = self.tracked.iter().rev().take(8).filter_map(|tracked| tracked.set.path.parent());
+        self.globs.iter().map(|glob| glob.base.as_path()).chain(latest).collect()
+    }
+
+    /// The files of the checkpoint at `chosen`, and then those of the other whole ones, newest first.
+    pub(super) fn files_to_resume_from(&self, chosen: &Path) -> Result<Vec<PathBuf>, Unreadable> {
+        let mut files = Vec::new();
+        match self.tracked.iter().find(|tracked| tracked.set.path == chosen) {
+            Some(tracked) => files.extend_from_slice(&tracked.set.files),
+            // A copy has its folder to itself.
+            None => drop(listing::gather(chosen.parent().unwrap_or(chosen), &mut files)?),
+        }
+        let others =
+            self.tracked.iter().rev().filter(|tracked| tracked.set.path != chosen && self.is_whole(tracked));
+        Ok(files
+            .iter()
+            .chain(others.flat_map(|tracked| &tracked.set.files))
+            .map(|file| file.path.clone())
+            .collect())
+    }
+
+    pub(super) fn has_steps_in_files(&self) -> bool {
+        formats::has_step_in_header(self.spec.format)
     }
 
     pub fn take_reports(&mut self) -> Vec<Report> {
         std::mem::take(&mut self.reports)
     }
 
-    /// The job says that the checkpoint at `path` is complete.
-    pub fn announce(&mut self, path: &Path) {
+    /// The job says that the checkpoint at `path` is complete, and of this step.
+    pub fn announce(&mut self, path: &Path, step: Option<u64>) {
         let path = self.name(path);
-        self.just_announced.insert(path);
+        self.just_announced.insert(path, step);
     }
 
     /// Adds a path to those that are listed.
@@ -198,8 +288,16 @@ impl Tracker {
         }
         self.announces |= standing == Standing::Announced;
         self.has_slots |= standing == Standing::Slot;
-        if !matches!(standing, Standing::Torn | Standing::Excluded) {
+        if standing.is_usable() {
             self.last_whole = Some(fingerprint.clone());
+            self.order.push(fingerprint);
+            self.overwrites.remember(fingerprint);
+            self.ownership.remember(fingerprint, matches!(standing, Standing::Announced | Standing::Chosen));
+        }
+        if matches!(standing, Standing::Whole | Standing::Slot)
+            && matches!(self.spec.format, Format::Files | Format::Torch)
+        {
+            self.companions.learn(fingerprint);
         }
         self.standings.insert(fingerprint.clone(), standing);
     }
@@ -216,7 +314,20 @@ impl Tracker {
         let present: HashSet<&PathBuf> = matches.iter().map(|found| &found.path).collect();
         self.named.retain(|path| present.contains(path));
         self.renamed.retain(|path| present.contains(path));
-        let sets = formats::group(self.spec.format, matches)?;
+        let mut sets = Vec::new();
+        // A guess may match several jobs' folders, whose saves have the same numbers.
+        let mut by_folder: BTreeMap<Option<PathBuf>, Vec<_>> = BTreeMap::new();
+        for found in matches {
+            let is_apart = self.spec.are_paths_guessed && !found.name.is_per_rank;
+            by_folder
+                .entry(found.path.parent().filter(|_| is_apart).map(Path::to_owned))
+                .or_default()
+                .push(found);
+        }
+        for matches in by_folder.into_values() {
+            sets.append(&mut formats::group(self.spec.format, matches)?);
+        }
+        self.companions.join(&self.folder, &mut sets);
 
         let known: HashMap<&Path, usize> =
             (self.tracked.iter().map(|old| old.set.path.as_path())).zip(0..).collect();
@@ -231,6 +342,9 @@ impl Tracker {
             }
             self.has_slots |=
                 old.is_some_and(|old| old.is_new && self.standings.contains_key(&old.fingerprint));
+            if let Some(old) = old.filter(|old| old.is_overwritten_again(&set, now, self.spec.settle)) {
+                self.overwrites.excuse(old.stale.iter().flat_map(|stale| stale.names.clone()).collect());
+            }
             let check = formats::inspect(self.spec.format, &mut set)?;
             let verdict = if let Check::Conclusive(verdict) = &check { Some(verdict.clone()) } else { None };
             changed.push(Tracked {
@@ -252,6 +366,13 @@ impl Tracker {
                 verdict,
                 rejection_reported: false,
                 is_doubted: false,
+                was_seen_written: self.has_chosen,
+                is_weighed: false,
+                is_anothers: false,
+                announced_step: None,
+                stale: None,
+                may_be_cut: false,
+                is_weights_only: OnceCell::new(),
             });
         }
         let mut tracked = std::mem::take(&mut self.tracked);
@@ -264,31 +385,13 @@ impl Tracker {
         Ok(())
     }
 
-    /// By step where that is known, else by time.
-    fn put_in_order(&mut self) {
-        if !formats::has_step_in_header(self.spec.format) {
-            let counts = |it: &&Tracked| self.standings.get(&it.fingerprint) != Some(&Standing::Excluded);
-            let names = self.tracked.iter().filter(counts).map(|tracked| &tracked.set.name);
-            let position = step_position(names).filter(|_| !self.has_slots);
-            for Tracked { set, .. } in &mut self.tracked {
-                set.step = position.and_then(|at| set.name.numbers.get(at).copied());
-            }
-        }
-        self.tracked.sort_by_key(|Tracked { set, fingerprint, .. }| {
-            (
-                set.step.unwrap_or(u64::MAX),
-                !formats::is_backup(self.spec.format, set),
-                fingerprint.modified_micros,
-            )
-        });
-    }
-
     /// What speaks against a set is kept, in case its folder is only away for a while.
     fn forget_deleted(&mut self) {
         if self.standings.len() > 2 * self.tracked.len() + 100 {
             let present: HashSet<_> = self.tracked.iter().map(|tracked| &tracked.fingerprint).collect();
-            let is_against = |standing| matches!(standing, Standing::Torn | Standing::Excluded);
-            self.standings.retain(|set, standing| is_against(*standing) || present.contains(set));
+            self.standings.retain(|set, standing| !standing.is_usable() || present.contains(set));
+            self.overwrites.forget_all_but(&present);
+            self.order.keep_only(&self.tracked);
         }
     }
 

@@ -1,5 +1,6 @@
 //! When a job that keeps failing is tried again, and when it is not.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::checkpoint::Resume;
@@ -11,7 +12,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 pub struct Budget {
     /// Restarts since the job last got further.
     spent: u32,
-    /// The furthest step that an attempt resumed from or, in a job without checkpoints, reached.
+    /// The steps that attempts resumed from. A later save may have a lower one, as after a reset of the count.
+    resumed_from: HashSet<u64>,
+    /// The furthest step that a job without checkpoints has reached.
     furthest: Option<u64>,
     /// Where the attempt before ended.
     last_step: Option<u64>,
@@ -19,7 +22,7 @@ pub struct Budget {
 
 impl Budget {
     pub fn start_from(&mut self, resume: Option<&Resume>) {
-        self.furthest = self.furthest.max(resume.and_then(|resume| resume.step));
+        self.resumed_from.extend(resume.and_then(|resume| resume.step));
     }
 
     /// Takes note of an attempt that ended at `step` and left `resume`, and says whether it made progress.
@@ -27,12 +30,10 @@ impl Budget {
     pub fn account(&mut self, has_checkpoints: bool, step: Option<u64>, resume: Option<&Resume>) -> bool {
         let failed_as_before =
             std::mem::replace(&mut self.last_step, step).is_some_and(|last| Some(last) == step);
-        let reached = if has_checkpoints { resume.and_then(|resume| resume.step) } else { step };
-        let got_further = match reached {
-            Some(_) => reached > self.furthest,
-            None => resume.is_some_and(|resume| resume.is_new),
-        };
-        self.furthest = self.furthest.max(reached);
+        let is_further =
+            |it: &Resume| it.is_new && it.step.is_none_or(|step| !self.resumed_from.contains(&step));
+        let got_further = if has_checkpoints { resume.is_some_and(is_further) } else { step > self.furthest };
+        self.furthest = self.furthest.max(step);
         let is_progress = got_further && !failed_as_before;
         if is_progress {
             self.spent = 0;

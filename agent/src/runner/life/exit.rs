@@ -32,7 +32,7 @@ impl Exit {
         match self {
             Self::Code(code) => code != 0 && code != 128 + libc::SIGKILL,
             Self::Signal(signal) => {
-                matches!(signal, libc::SIGSEGV | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE)
+                matches!(signal, libc::SIGSEGV | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE | libc::SIGXFSZ)
             }
         }
     }

@@ -22,6 +22,7 @@ mod moving;
 mod orders;
 mod requeue;
 mod restart;
+mod resuming;
 mod saves;
 #[cfg(test)]
 mod tests;
@@ -30,9 +31,11 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use relume_protocol::event::{Action, ActionKind, Allows, Cadence, Departure, Outcome, Reason, What};
+use relume_protocol::event::{
+    Action, ActionKind, Allows, Cadence, Departure, Outcome, Reason, ResumeVerdict, What,
+};
 use relume_protocol::id::{ActionId, NodeName};
-use relume_protocol::job_file::Job;
+use relume_protocol::job_file::{IfIgnored, Job};
 use relume_protocol::sample::Phase;
 
 use crate::checkpoint::{Choice, Ending, Resume};
@@ -72,6 +75,8 @@ pub enum Input {
     Emptied {
         step: Option<u64>,
         has_moved: bool,
+        /// As in [`Input::ResumeChecked`], if it had no verdict yet.
+        checked: Option<(ResumeVerdict, String)>,
         /// What is left to do, if it exited with status 0 short of its end.
         shortfall: Option<String>,
     },
@@ -80,6 +85,8 @@ pub enum Input {
         signal: i32,
         reached_job: bool,
     },
+    /// With its evidence.
+    ResumeChecked(ResumeVerdict, String),
     Checkpointed,
     Recalled(Action),
     /// `withheld` is given if nothing was sent to the job.
@@ -154,6 +161,8 @@ pub enum Effect {
     },
     /// Whether the next checkpoint may stay out of the store.
     DeferCopy(bool),
+    /// The attempt's saves may now take the place of the one that it was given.
+    TrustSaves,
     Request,
     /// Answer with [`Input::Requeued`], or with [`Input::Slurm`] if the job is not there to requeue.
     Requeue {
@@ -218,6 +227,8 @@ struct Attempt {
     shortfall: Option<String>,
     has_checkpointed: bool,
     has_resumed: bool,
+    /// It began again, and the job is stopped for that.
+    has_ignored_checkpoint: bool,
     /// It was asked for a save after which it stops.
     asked_to_stop: Option<Duration>,
     /// That save has missed its deadline, so the request may have gone unheard.
@@ -237,6 +248,7 @@ pub struct Settings {
     pub job: Job,
     pub node: NodeName,
     pub observe: bool,
+    pub if_ignored: IfIgnored,
     /// How long a declared stall is left to the controller.
     pub stall_grace: Duration,
     /// Attempts that earlier runs made.
@@ -262,7 +274,7 @@ pub struct Life {
     is_cancel_meant: bool,
     is_store_up: bool,
     leaving: Option<Leaving>,
-    /// The action that brought the job here, until progress has resumed.
+    /// The restart or the move that started this attempt, until its outcome is known.
     arrival: Option<Action>,
     /// The last [`Effect::Confirm`].
     confirmations: u64,
@@ -358,7 +370,13 @@ impl Life {
                 }
             }
             Input::Exited(exit) => self.exited(now, exit),
-            Input::Emptied { step, has_moved, shortfall } => self.emptied(now, step, has_moved, shortfall),
+            Input::Emptied { step, has_moved, checked, shortfall } => {
+                if let Some((verdict, evidence)) = checked {
+                    self.resume_checked(now, verdict, evidence);
+                }
+                self.emptied(now, step, has_moved, shortfall)
+            }
+            Input::ResumeChecked(verdict, evidence) => self.resume_checked(now, verdict, evidence),
             Input::Signalled { signal, reached_job } => self.signalled(now, signal, reached_job),
             Input::Recalled(action) => self.recalled(action),
             Input::Checkpointed => self.checkpointed(now),
@@ -464,7 +482,6 @@ impl Life {
         self.saves.attempt_started(now);
         self.budget.start_from(self.resume.as_ref());
         let checkpoint = self.resume.as_ref().map(|resume| resume.path.display().to_string());
-        let from = checkpoint.clone().unwrap_or_else(|| "the beginning".into());
         if self.attempt_number == self.settings.attempts + 1 {
             self.term.first_step = self.resume.as_ref().and_then(|resume| resume.step);
         }
@@ -473,8 +490,7 @@ impl Life {
             self.settings.batch.as_ref().map(|batch| (batch.slurm_job, batch.nodes)).unzip();
         self.record(What::AttemptStarted { node, pid, checkpoint, allows, slurm_job, slurm_nodes });
         if let Some(action) = self.restart.take() {
-            let detail = format!("attempt {} runs from {from}", self.attempt_number);
-            self.record(What::finished(action, Outcome::Succeeded, detail));
+            self.restarted(action);
         }
     }
 
@@ -482,6 +498,8 @@ impl Life {
     fn conclude(&mut self) {
         if self.leave_to_slurm() {
             return;
+        } else if self.attempt.has_ignored_checkpoint {
+            return self.finish(Outcome::Failed, self.ignored_checkpoint(), 1);
         }
         // A job that Slurm has ended may exit 0 unfinished.
         let interrupted =

@@ -6,13 +6,10 @@
 use std::time::Duration;
 
 use relume_protocol::event::{Action, Departure, Outcome, What};
-use relume_protocol::units::span;
 
-use super::{Effect, Exit, Life, Observation, Stage};
+use super::{Effect, Exit, Life, Stage};
 
 pub const TOO_SLOW: &str = "the copy was not done within checkpoint.save_within";
-/// For a job that declares no `start_within`.
-const RESUME_WITHIN: Duration = Duration::from_secs(600);
 
 pub struct Placed {
     pub placement: u32,
@@ -97,29 +94,9 @@ impl Life {
         }
     }
 
-    pub(super) fn tend_moves(&mut self, now: Duration, seen: Observation) {
+    pub(super) fn tend_moves(&mut self, now: Duration) {
         if matches!(self.leaving, Some(Leaving::Copying { deadline, .. }) if now >= deadline) {
             self.confirmed(now, self.confirmations, Err(TOO_SLOW.into()));
-        }
-        if (seen.has_moved || self.attempt.has_checkpointed)
-            && self.attempt_number > 1
-            && !std::mem::replace(&mut self.attempt.has_resumed, true)
-        {
-            self.record(What::ProgressResumed { step: seen.step });
-        }
-        let within = self.settings.job.progress.start_within.unwrap_or(RESUME_WITHIN);
-        let (outcome, detail) = match seen.step {
-            Some(step) if seen.has_moved => {
-                (Outcome::Succeeded, format!("it has resumed, and is at step {step}"))
-            }
-            _ if seen.has_moved || self.attempt.has_checkpointed => {
-                (Outcome::Succeeded, "it has resumed".into())
-            }
-            _ if now < self.attempt.started + within => return,
-            _ => (Outcome::Failed, format!("it runs, but has shown no progress in {}", span(within))),
-        };
-        if let Some(action) = self.arrival.take() {
-            self.record(What::finished(action, outcome, format!("{detail} on {}", self.settings.node)));
         }
     }
 

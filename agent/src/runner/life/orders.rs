@@ -75,7 +75,8 @@ impl Life {
 
     pub(super) fn tend(&mut self, now: Duration, seen: Observation) {
         self.attempt.step = seen.step;
-        self.tend_moves(now, seen);
+        self.tend_moves(now);
+        self.watch_arrival(now, seen);
         if seen.quiet_limit.is_some_and(|limit| seen.quiet < limit / 2) {
             self.attempt.stall_retry_at = Duration::ZERO;
         }

@@ -59,8 +59,10 @@ impl Life {
     fn ending(&self) -> Ending {
         let was_asked = self.attempt.was_told || self.attempt.asked_to_stop.is_some();
         match self.attempt.exit {
+            _ if self.attempt.has_ignored_checkpoint => Ending::Ignored,
             Some(Exit::Code(..128)) if was_asked => Ending::Stopped,
             Some(Exit::SUCCESS) => Ending::Clean,
+            Some(exit) if exit.is_own_fault() && !was_asked => Ending::Failed,
             _ => Ending::Abrupt,
         }
     }
@@ -75,7 +77,8 @@ impl Life {
             || self.attempt.stays
             || self.is_handing_over();
         let is_ended = self.cancelled_by.is_some() || self.is_allocation_over();
-        self.is_preempted() || (!is_ended && (is_first || is_unfinished || is_planned))
+        let is_wanted = self.is_preempted() || (!is_ended && (is_first || is_unfinished || is_planned));
+        is_wanted && !self.attempt.has_ignored_checkpoint
     }
 
     pub(super) fn keep_choosing(&mut self, now: Duration, since: Duration, retry_at: Option<Duration>) {
@@ -138,11 +141,9 @@ impl Life {
                 "the attempt ended before its checkpoint was copied",
             ));
         }
-        if let Some(action) = self.arrival.take() {
-            // It may have saved, and failed, between two looks at its progress.
-            let outcome = if self.attempt.has_checkpointed { Outcome::Succeeded } else { Outcome::Failed };
-            self.record(What::finished(action, outcome, format!("it resumed, and then {exit}")));
-        }
+        // It may have saved, and failed, between two looks at its progress.
+        let outcome = if self.attempt.has_checkpointed { Outcome::Succeeded } else { Outcome::Failed };
+        self.end_arrival(outcome, &format!("it {exit}"));
         let job = &self.settings.job;
         let limit = job.max_restarts.unwrap_or(0);
         let stopped_to_save =

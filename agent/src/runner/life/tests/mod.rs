@@ -1,7 +1,9 @@
 mod requeue;
+mod resuming;
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
 use relume_protocol::event::{ActionKind, Actor};
+use relume_protocol::job_file::JobFile;
 
 use super::*;
 
@@ -13,6 +15,8 @@ struct Run {
     now: Duration,
     journal_works: bool,
     store_works: bool,
+    /// What each resume is seen to be at once.
+    verdict: Option<ResumeVerdict>,
     log: Vec<Effect>,
 }
 
@@ -35,6 +39,7 @@ impl Run {
             job,
             node,
             observe,
+            if_ignored: JobFile::read(Some(file.path())).unwrap().if_ignored().unwrap(),
             stall_grace,
             attempts: 0,
             was_killed: false,
@@ -42,8 +47,14 @@ impl Run {
             placed,
             batch,
         });
-        let mut run =
-            Self { life, now: Duration::ZERO, journal_works: true, store_works: true, log: Vec::new() };
+        let mut run = Self {
+            life,
+            now: Duration::ZERO,
+            journal_works: true,
+            store_works: true,
+            verdict: Some(ResumeVerdict::Resumed),
+            log: Vec::new(),
+        };
         run.choose(None);
         run.log.clear();
         run
@@ -61,8 +72,12 @@ impl Run {
                 }
                 _ => None,
             };
+            let verdict = self.verdict.filter(|_| matches!(effect, Effect::Spawn { resume: Some(_) }));
             self.log.push(effect);
             answer.into_iter().for_each(|answer| self.feed(answer));
+            if let Some(verdict) = verdict {
+                self.feed(Input::ResumeChecked(verdict, String::new()));
+            }
         }
     }
 
@@ -88,7 +103,7 @@ impl Run {
     /// The attempt ends, and leaves a checkpoint of `step`.
     fn end(&mut self, exit: Exit, step: Option<u64>) {
         self.feed(Input::Exited(exit));
-        self.feed(Input::Emptied { step: None, has_moved: false, shortfall: None });
+        self.feed(Input::Emptied { step: None, has_moved: false, checked: None, shortfall: None });
         self.choose(step);
     }
 
@@ -276,7 +291,7 @@ fn a_checkpoint_is_doubted_when_resuming_from_it_fails_at_once_again() {
 fn lost_checkpoints_never_mean_a_silent_start_from_the_beginning() {
     let mut run = Run::new(SAVES, false);
     run.feed(Input::Exited(KILLED));
-    run.feed(Input::Emptied { step: None, has_moved: true, shortfall: None });
+    run.feed(Input::Emptied { step: None, has_moved: true, checked: None, shortfall: None });
     run.feed(Input::Chosen(Err("stale file handle".into())));
     run.wait(600, CALM);
     assert_eq!(run.story(), "kill warn");
@@ -403,6 +418,7 @@ fn a_job_that_stopped_to_move_and_cannot_is_resumed_here_at_no_cost_to_its_budge
 #[test]
 fn a_move_succeeds_only_once_progress_has_resumed() {
     let action = Run::new(SAVES, false).life.own_restart(Reason::NodeLost, String::new());
+    let action = Action { to: Some(action.node.clone()), ..action };
     for (has_moved, story) in [(true, "action:succeeded"), (false, "action:failed")] {
         let mut run = Run::submitted(&format!("{SAVES}interval = 'never'"), Some(action.clone()));
         run.wait(599, CALM);

@@ -1,0 +1,202 @@
+//! Whether a set that the job's globs match is the job's own.
+//!
+//! Linux does not tell a user who wrote a file. So this goes by the files that the job was seen to have open, by the
+//! bytes that it wrote meanwhile, by what the journals of the other jobs in its folder claim, and last by names.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::{FileId, Fingerprint, Set};
+
+const MOST_SAMPLES: usize = 64;
+/// A file's time may lie this far before its last write, and a whole second where times have no fraction.
+const CLOCK_GRAIN_MICROS: i64 = 20_000;
+
+/// What the job's processes are writing.
+#[derive(Clone, Debug, Default)]
+pub struct Writes {
+    pub open: HashSet<FileId>,
+    /// Since the attempt began. `None` if that cannot be read, or some of its processes are elsewhere.
+    pub bytes: Option<u64>,
+}
+
+/// The words by which a job may name its files.
+#[derive(Clone, Debug, Default)]
+pub struct JobNames {
+    pub name: String,
+    /// Empty if it is not known.
+    pub command: Vec<String>,
+}
+
+impl JobNames {
+    fn words(&self) -> HashSet<&str> {
+        let arguments = self.command.iter().skip(1).flat_map(|word| word.split(['=', '/']));
+        arguments.chain([self.name.as_str()]).filter(|word| word.contains(char::is_alphabetic)).collect()
+    }
+
+    /// Whether the path has a word of this job's that `other` does not share.
+    pub fn distinguish(&self, path: &Path, other: &Self) -> bool {
+        let (path, shared) = (path.with_extension("").to_string_lossy().into_owned(), other.words());
+        let stands_alone = |word: &str| {
+            path.match_indices(word).any(|(at, _)| {
+                !path[..at].ends_with(char::is_alphanumeric)
+                    && !path[at + word.len()..].starts_with(char::is_alphanumeric)
+            })
+        };
+        self.words().difference(&shared).any(|word| stands_alone(word))
+    }
+}
+
+/// A job that has run in the same folder.
+#[derive(Clone, Debug, Default)]
+pub struct OtherJob {
+    pub names: JobNames,
+    pub is_running: bool,
+    pub saves: HashSet<Fingerprint>,
+}
+
+/// What has been seen of the saves at one path, less its last number.
+#[derive(Default)]
+struct Series {
+    /// The job had one open, or announced one, or its user chose one.
+    is_proven: bool,
+    /// The job's journal has one.
+    has_standing: bool,
+    /// How often one appeared while the job wrote enough bytes for it, and while it did not.
+    explained: u32,
+    unexplained: u32,
+}
+
+#[derive(Default)]
+pub struct Ownership {
+    names: JobNames,
+    /// When its first attempt began, in microseconds.
+    began_micros: Option<i64>,
+    find_others: Option<Box<dyn Fn() -> Vec<OtherJob> + Send>>,
+    /// `None` until they are needed, since a sweep's folder may have thousands.
+    others: Option<Vec<OtherJob>>,
+    series: HashMap<PathBuf, Series>,
+    samples: VecDeque<(i64, Writes)>,
+}
+
+fn series_of(path: &Path) -> PathBuf {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let is_digit = |c: char| c.is_ascii_digit();
+    match stem.rfind(is_digit) {
+        Some(last) => path.with_file_name(stem[..=last].trim_end_matches(is_digit)),
+        None => path.with_file_name(&*stem),
+    }
+}
+
+impl Ownership {
+    pub fn new(
+        names: JobNames,
+        began_micros: Option<i64>,
+        find_others: impl Fn() -> Vec<OtherJob> + Send + 'static,
+    ) -> Self {
+        Self { names, began_micros, find_others: Some(Box::new(find_others)), ..Self::default() }
+    }
+
+    pub(super) fn remember(&mut self, save: &Fingerprint, is_proven: bool) {
+        let series = self.series.entry(series_of(&save.path)).or_default();
+        series.has_standing = true;
+        series.is_proven |= is_proven;
+    }
+
+    /// The other jobs may have saved since their journals were last read.
+    pub(super) fn forget_others(&mut self) {
+        self.others = None;
+    }
+
+    pub(super) fn attempt_starts(&mut self, now_micros: i64) {
+        self.samples = [(now_micros, Writes { bytes: Some(0), ..Writes::default() })].into();
+    }
+
+    pub(super) fn sample(&mut self, now_micros: i64, writes: Writes) {
+        self.samples.push_back((now_micros, writes));
+        self.samples.drain(..self.samples.len().saturating_sub(MOST_SAMPLES));
+    }
+
+    /// Weighs a set that has changed just before the latest sample.
+    pub(super) fn weigh(&mut self, set: &Set, save: &Fingerprint) {
+        let Some(last_written) = set.files.iter().max_by_key(|file| file.modified_nanos) else { return };
+        let grain = if save.modified_micros % 1_000_000 == 0 { 1_000_000 } else { CLOCK_GRAIN_MICROS };
+        let before_it =
+            self.samples.iter().rposition(|(time, _)| *time + grain < save.modified_micros).unwrap_or(0);
+        let meanwhile =
+            || self.samples.iter().skip(before_it.min(self.samples.len().saturating_sub(2))).map(|it| &it.1);
+        // A write that began before these samples was still open at the first of them.
+        let was_open = meanwhile().any(|writes| set.files.iter().any(|file| writes.open.contains(&file.id)));
+        let counts: Option<Vec<u64>> = meanwhile().map(|writes| writes.bytes).collect();
+        let written =
+            counts.filter(|counts| counts.len() > 1 && counts.is_sorted()).map(|it| it[it.len() - 1] - it[0]);
+        if !self.series.contains_key(&series_of(&save.path)) {
+            self.forget_others();
+        }
+        let series = self.series.entry(series_of(&save.path)).or_default();
+        series.is_proven |= was_open;
+        match written {
+            _ if last_written.bytes == 0 => {}
+            Some(written) if 2 * written >= last_written.bytes => series.explained += 1,
+            Some(_) => series.unexplained += 1,
+            None => {}
+        }
+    }
+
+    /// Reads the other jobs' journals, unless that has been done.
+    pub(super) fn find_others(&mut self) {
+        if self.others.is_none() {
+            self.others = Some(self.find_others.as_ref().map(|find| find()).unwrap_or_default());
+        }
+    }
+
+    fn others(&self) -> impl Iterator<Item = &OtherJob> + Clone {
+        self.others.iter().flatten()
+    }
+
+    fn is_named_for_us(&self, path: &Path) -> bool {
+        self.names.distinguish(path, &JobNames::default())
+            && self.others().all(|other| self.names.distinguish(path, &other.names))
+    }
+
+    /// Why a set that appeared while no runner watched the job is not its own.
+    pub(super) fn objection_to_found(&self, save: &Fingerprint, is_guessed: bool) -> Option<String> {
+        let (key, path) = (series_of(&save.path), &save.path);
+        let is_in_own_series = self.series.get(&key).is_some_and(|series| series.has_standing);
+        let claims = |other: &&OtherJob| {
+            let continues_its_series = || other.saves.iter().any(|it| series_of(&it.path) == key);
+            other.saves.contains(save) || (!is_in_own_series && continues_its_series())
+        };
+        if let Some(other) = self.others().find(claims) {
+            return Some(format!("it is a save of the job {}", other.names.name));
+        } else if !is_guessed || is_in_own_series || self.is_named_for_us(path) {
+            return None;
+        }
+        self.objection_by_name(path).or_else(|| {
+            let is_later = self.began_micros.is_some_and(|began| save.modified_micros > began);
+            is_later.then(|| "the job was not seen to write it".into())
+        })
+    }
+
+    fn objection_by_name(&self, path: &Path) -> Option<String> {
+        let other = self.others().find(|other| other.names.distinguish(path, &self.names))?;
+        Some(format!("it is named for the job {}", other.names.name))
+    }
+
+    /// Why a set that appeared during an attempt, at a path that was only guessed, is not the job's own.
+    pub(super) fn objection_to_seen(&self, save: &Fingerprint) -> Option<String> {
+        let unseen = Series::default();
+        let series = self.series.get(&series_of(&save.path)).unwrap_or(&unseen);
+        if series.is_proven || self.is_named_for_us(&save.path) {
+            return None;
+        } else if let Some(objection) = self.objection_by_name(&save.path) {
+            return Some(objection);
+        } else if series.unexplained > 0 && 3 * series.unexplained >= series.explained {
+            return Some("it appeared while the job wrote nothing of its size".into());
+        }
+        let is_unexplained = series.explained == 0 && !series.has_standing;
+        let rival =
+            self.others().find(|other| other.saves.contains(save) || (is_unexplained && other.is_running))?;
+        Some(format!("it may be a save of the job {}", rival.names.name))
+    }
+}
