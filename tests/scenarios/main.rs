@@ -30,3 +30,5 @@ mod slow;
 mod slurm;
 mod stack;
 mod submitted;
+mod unedited;
+mod unedited_gromacs;

@@ -56,6 +56,9 @@ pub trait Adapter: Send + Sync {
     fn shortfall(&self, _job: &Job, _workspace: &Path) -> Option<String> {
         None
     }
+
+    /// The workspace is about to be removed. What the job made in it moves out, and what the adapter made elsewhere goes.
+    fn release(&self, _workspace: &Path) {}
 }
 
 /// How one attempt is started.

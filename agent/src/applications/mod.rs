@@ -2,6 +2,11 @@
 
 mod adapter;
 mod command_line;
+mod cp2k;
+mod gromacs;
+mod openfoam;
+mod probe;
+mod record;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,6 +21,9 @@ pub use adapter::{Launch, Refusal};
 /// The first that recognises a command has it.
 const APPLICATIONS: &[Application] = &[
     // One line for each application.
+    gromacs::APPLICATION,
+    openfoam::APPLICATION,
+    cp2k::APPLICATION,
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -133,7 +141,8 @@ impl AdaptedJob {
     /// Removes all that the adapter has made, but for `spared`.
     pub(crate) fn clear_workspace(&self, spared: Option<&Path>) {
         let is_needed = spared.is_some_and(|path| path.starts_with(&self.workspace));
-        if self.adapter.is_some() && !is_needed {
+        if let Some(adapter) = self.adapter.as_ref().filter(|_| !is_needed) {
+            adapter.release(&self.workspace);
             let _ = std::fs::remove_dir_all(&self.workspace);
         }
     }

@@ -2,10 +2,12 @@
 //!
 //! No checkpoint is ever loaded: only marks, lengths and tables of contents are read.
 
+pub(crate) mod cp2k;
 pub(crate) mod criu;
-mod gromacs;
+pub(crate) mod gromacs;
 mod huggingface;
 mod lammps;
+pub(crate) mod openfoam;
 mod orbax;
 mod pickle;
 #[cfg(test)]
@@ -55,7 +57,8 @@ pub(super) fn group(format: Format, matches: Vec<Match>) -> Result<Vec<Set>, Unr
         Format::Files | Format::Torch | Format::Lightning | Format::OpenMm | Format::Auto => {
             grouping::by_name(matches)
         }
-        Format::OpenFoam | Format::Cp2k => grouping::by_name(matches),
+        Format::OpenFoam => openfoam::group(matches),
+        Format::Cp2k => cp2k::group(matches),
         Format::Lammps => lammps::group(matches)?,
         Format::Gromacs => gromacs::group(matches),
         Format::TorchDcp => folders(matches).filter(torch_dcp::is_one).collect(),
@@ -89,7 +92,8 @@ pub(super) fn is_weights_only(format: Format, set: &Set) -> bool {
 fn inspect_as(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
     match format {
         Format::Files | Format::OpenMm | Format::Auto => Ok(Check::Silent),
-        Format::OpenFoam | Format::Cp2k => Ok(Check::Silent),
+        Format::OpenFoam => openfoam::inspect(set),
+        Format::Cp2k => cp2k::inspect(set),
         Format::Lammps => lammps::inspect(set),
         Format::Gromacs => gromacs::inspect(set),
         Format::Torch | Format::Lightning => torch::inspect(set),
@@ -102,12 +106,12 @@ fn inspect_as(format: Format, set: &mut Set) -> Result<Check, Unreadable> {
 
 /// The others are put in order by their names.
 pub(super) fn has_step_in_header(format: Format) -> bool {
-    matches!(format, Format::Lammps | Format::Gromacs)
+    matches!(format, Format::Lammps | Format::Gromacs | Format::OpenFoam | Format::Cp2k)
 }
 
 /// An earlier checkpoint under a new name, whose appearance is no save.
 pub(super) fn is_backup(format: Format, set: &Set) -> bool {
-    format == Format::Gromacs && gromacs::is_backup(set)
+    (format == Format::Gromacs && gromacs::is_backup(set)) || (format == Format::Cp2k && cp2k::is_backup(set))
 }
 
 /// The file to look for when a user names a set as the application does.
