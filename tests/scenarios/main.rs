@@ -32,3 +32,4 @@ mod stack;
 mod submitted;
 mod unedited;
 mod unedited_gromacs;
+mod unedited_lammps;

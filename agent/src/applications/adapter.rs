@@ -52,6 +52,11 @@ pub trait Adapter: Send + Sync {
     /// Writes what an attempt needs into the workspace, which exists, and says how to start it.
     fn launch(&self, job: &Job, workspace: &Path, checkpoint: Option<&Path>) -> Result<Launch, Refusal>;
 
+    /// After an attempt has exited with status 0, moves what it wrote in the workspace to the job's own files.
+    fn gather_output(&self, _job: &Job, _workspace: &Path) -> std::io::Result<()> {
+        Ok(())
+    }
+
     /// What is left to do, if an attempt that exited with status 0 is seen to have stopped short of its end.
     fn shortfall(&self, _job: &Job, _workspace: &Path) -> Option<String> {
         None

@@ -7,6 +7,7 @@ mod gromacs;
 mod openfoam;
 mod probe;
 mod record;
+mod lammps;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -24,6 +25,7 @@ const APPLICATIONS: &[Application] = &[
     gromacs::APPLICATION,
     openfoam::APPLICATION,
     cp2k::APPLICATION,
+    lammps::APPLICATION,
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -135,7 +137,11 @@ impl AdaptedJob {
 
     /// What is left to do, if an attempt that exited with status 0 has stopped short of its end.
     pub(crate) fn shortfall(&self) -> Option<String> {
-        self.adapter.as_ref()?.shortfall(&self.job, &self.workspace)
+        let adapter = self.adapter.as_ref()?;
+        match adapter.gather_output(&self.job, &self.workspace) {
+            Ok(()) => adapter.shortfall(&self.job, &self.workspace),
+            Err(cause) => Some(format!("a part of its output is still in {:?}: {cause}", self.workspace)),
+        }
     }
 
     /// Removes all that the adapter has made, but for `spared`.

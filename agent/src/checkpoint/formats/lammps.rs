@@ -5,7 +5,10 @@
 //! are those of LAMMPS's `lmprestart.h`.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::{Check, take};
 use crate::checkpoint::listing::{Match, Unreadable, gather};
@@ -28,11 +31,11 @@ fn sibling(base: &Path, word: &str) -> Option<PathBuf> {
 }
 
 /// The file to look for when a user names a set as LAMMPS does.
-pub fn base_of(path: &Path) -> PathBuf {
+pub(super) fn base_of(path: &Path) -> PathBuf {
     path.with_file_name(path.file_name().unwrap_or_default().to_string_lossy().replace('%', "base"))
 }
 
-pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
+pub(super) fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     let mut sets = Vec::new();
     let mut rank_files = HashSet::new();
     for Match { path, name, mut files } in matches {
@@ -51,7 +54,7 @@ pub fn group(matches: Vec<Match>) -> Result<Vec<Set>, Unreadable> {
     Ok(sets)
 }
 
-pub fn inspect(set: &mut Set) -> Result<Check, Unreadable> {
+pub(super) fn inspect(set: &mut Set) -> Result<Check, Unreadable> {
     let (main, ranks) = (&set.files[0], &set.files[1..]);
     let head = main.read(0, WINDOW_BYTES)?;
     if !head.starts_with(MAGIC) && !MAGIC.starts_with(&head) {
@@ -72,6 +75,14 @@ pub fn inspect(set: &mut Set) -> Result<Check, Unreadable> {
         }
     }
     Ok(Check::WHOLE)
+}
+
+/// The step of a restart file or of a set, and when it was written.
+pub fn step_and_time(path: &Path) -> Option<(u64, SystemTime)> {
+    let file = File::open(base_of(path)).ok()?;
+    let mut head = Vec::new();
+    (&file).take(WINDOW_BYTES).read_to_end(&mut head).ok()?;
+    Some((step(&head)?, file.metadata().ok()?.modified().ok()?))
 }
 
 /// The bytes before the end mark, if there is one.

@@ -6,8 +6,8 @@ pub(crate) mod cp2k;
 pub(crate) mod criu;
 pub(crate) mod gromacs;
 mod huggingface;
-mod lammps;
 pub(crate) mod openfoam;
+pub(crate) mod lammps;
 mod orbax;
 mod pickle;
 #[cfg(test)]
