@@ -33,3 +33,4 @@ mod submitted;
 mod unedited;
 mod unedited_gromacs;
 mod unedited_lammps;
+mod unedited_python;

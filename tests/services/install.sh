@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what CI and the second tier of tests need: the Debian packages named below; through Maven the jars of Apache Kafka;
-# through micromamba conda-forge's SeaweedFS, Compose, Biome, PyTorch, and Python with polars and DuckDB; and through Go the programs in go/.
+# through micromamba conda-forge's SeaweedFS, Compose, Biome, PyTorch with Lightning and Transformers, and Python with polars and DuckDB; and through Go the programs in go/.
 # What is there already is left alone. Prints the folder of the jars.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -70,6 +70,11 @@ from_conda biome biome biome
 from_conda python python-for-history polars python-duckdb
 from_conda torchrun torchrun pytorch-cpu numpy ruff mypy
 ln -sf "$cache"/pytorch-cpu/bin/{ruff,mypy} "$cache/bin"
+# These go into PyTorch's environment, so that there is no second PyTorch.
+if [ ! -x "$cache/bin/python-for-training" ]; then
+    micromamba install -y -q -p "$cache/pytorch-cpu" --override-channels -c conda-forge lightning transformers accelerate >&2
+    ln -sf "$cache/pytorch-cpu/bin/python" "$cache/bin/python-for-training"
+fi
 
 command -v go > /dev/null || { echo "install Go, which builds the OpenTelemetry Collector" >&2; exit 1; }
 go build -C "$here/go" -buildvcs=false -o "$cache/bin/" ./... >&2

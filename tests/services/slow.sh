@@ -17,4 +17,13 @@ if ((${#missing[@]})); then
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 fi
 
+if [ ! -x "$cache/bin/python-for-openmm" ]; then
+    rm -rf "$cache/openmm"
+    micromamba create -y -q -p "$cache/openmm" --override-channels -c conda-forge python pip
+    # conda-forge's OpenMM would bring CUDA's libraries with it.
+    "$cache/openmm/bin/python" -m pip install -q --root-user-action ignore openmm
+    mkdir -p "$cache/bin"
+    ln -sf "$cache/openmm/bin/python" "$cache/bin/python-for-openmm"
+fi
+
 PATH=$cache/bin:$PATH exec cargo test --workspace --test scenarios -- --ignored "${@:-slow::}"

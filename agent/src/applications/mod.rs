@@ -8,6 +8,10 @@ mod openfoam;
 mod probe;
 mod record;
 mod lammps;
+mod huggingface;
+mod lightning;
+mod openmm;
+mod python;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -26,6 +30,9 @@ const APPLICATIONS: &[Application] = &[
     openfoam::APPLICATION,
     cp2k::APPLICATION,
     lammps::APPLICATION,
+    lightning::APPLICATION,
+    huggingface::APPLICATION,
+    openmm::APPLICATION,
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -2,3 +2,4 @@
 
 mod cp2k;
 mod openfoam;
+mod openmm;
