@@ -1,4 +1,4 @@
-//! Writing the files that a command is asked for.
+//! The files that a command is given, and those that it is asked for.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
@@ -6,8 +6,23 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::Context;
+use relume_analytics::recording::{JobLog, RecordingError};
 
 use crate::daemon::Wrong;
+
+/// Says on standard error what was doubtful about a file. Users' text in `warning` must be quoted.
+pub fn warn(warning: &str) {
+    let _ = writeln!(io::stderr(), "relume: warning: {warning}");
+}
+
+/// Reads a job log, and warns of the lines that it leaves out.
+pub fn job_log(path: &Path) -> Result<JobLog, RecordingError> {
+    let log = JobLog::read(path, str::to_owned)?;
+    if let Some(warning) = log.warning(path) {
+        warn(&warning);
+    }
+    Ok(log)
+}
 
 fn create(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;

@@ -85,6 +85,9 @@ impl Collecting {
                 |name: &String| parse_user(name).map_or_else(|_| name.clone(), |uid| uid.to_string());
             let log =
                 JobLog::read(path, |name| uids.entry(name.to_owned()).or_insert_with_key(look_up).clone())?;
+            if let Some(warning) = log.warning(path) {
+                tracing::warn!("{warning}");
+            }
             forecaster.replay(&log.jobs);
             tracing::info!("forecasts start from the {} jobs in {path:?}", log.jobs.len());
         }

@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let jobs = JobLog::read(&args.log, str::to_owned)?.jobs;
+    let JobLog { jobs, skipped, .. } = crate::files::job_log(&args.log)?;
     let forecasts = Forecaster::default().replay(&jobs);
     let rows = || {
         jobs.iter()
@@ -51,7 +51,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     );
     if args.json {
         return Ok(out.write_all(&json_line(
-            &serde_json::json!({"jobs": jobs.len(), "forecast": ours, "requests": requests}),
+            &serde_json::json!({"jobs": jobs.len(), "forecast": ours, "requests": requests, "skipped": skipped}),
         ))?);
     } else if ours.is_none() {
         return Ok(writeln!(

@@ -9,6 +9,7 @@ mod commands;
 mod criu;
 mod diagnosis;
 mod faults;
+mod files;
 mod formats;
 mod gpus;
 mod harness;

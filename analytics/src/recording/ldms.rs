@@ -1,20 +1,22 @@
 //! The CSV files that LDMS's `store_csv` writes for its `meminfo`, `procstat` and `vmstat` samplers.
 //!
 //! A row has `#Time` in Unix seconds, `ProducerName`, and the fields of the /proc file. Each sampler has a file of
-//! its own, and they need not begin or end together.
+//! its own, and they need not begin or end together. With `time_format=1` the first column is `#Time_msec`. With
+//! `altheader=1` the header is in `NAME.HEADER`, and after a rollover that of `NAME.TIME` is in `NAME.HEADER.TIME`.
+//! With `userdata=1` a field's column is `FIELD.value`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use relume_protocol::counters::{NodeCounter as N, NodeCounters};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Sample;
 use relume_protocol::units::INTERVALS;
 
 use super::RecordingError;
-use super::table::{self, Row};
+use super::table::{self, Row, Table};
 
 const KIB: u64 = 1024;
 /// `USER_HZ` is 100 on every architecture that LDMS runs on.
@@ -52,6 +54,16 @@ const COLUMNS: [(N, &[&str], u64); 19] = [
 /// A file is of use only if it has all of one of these sets of columns.
 const NEEDED: [&[&str]; 3] =
     [&["AnonPages", "MemAvailable"], &["procs_running", "cores_up", "user", "sys"], &["pgmajfault"]];
+
+/// The header is the line that has one of these.
+const TELLING: [&str; 6] = [
+    "AnonPages",
+    "procs_running",
+    "pgmajfault",
+    "AnonPages.value",
+    "procs_running.value",
+    "pgmajfault.value",
+];
 
 /// Those of `paths` that are named for a sampler that diagnosis reads.
 pub fn files(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
@@ -117,37 +129,107 @@ fn merge(node: NodeName, mut readings: Vec<(Timestamp, NodeCounters)>, interval:
 
 /// Where the wanted columns are in one file.
 struct Layout {
-    time: Option<usize>,
+    time: usize,
+    is_in_milliseconds: bool,
+    micros: Option<usize>,
     producer: Option<usize>,
     counters: Vec<(N, Vec<usize>, u64)>,
 }
 
 impl Layout {
     fn of(row: &Row) -> Result<Self, RecordingError> {
+        let column = |name: &str| row.column(name).or_else(|| row.column(&format!("{name}.value")));
+        let missing = |name: &str| row.fault(format!("the header above has no column {name}"));
         let lacking =
-            |names: &'static [&'static str]| names.iter().copied().filter(|name| row.column(name).is_none());
+            |names: &'static [&'static str]| names.iter().copied().filter(|name| column(name).is_none());
         let nearest = NEEDED.iter().find(|names| lacking(names).count() < names.len()).unwrap_or(&NEEDED[0]);
-        if let Some(name) = lacking(&["Time"]).chain(lacking(nearest)).next() {
-            return Err(row.fault(format!("the header above has no column {name}")));
+        let (milliseconds, micros) = (row.column("Time_msec"), row.column("Time_usec"));
+        // Alone, Time_usec is a time only if it counts from 1970, and not from the last whole second.
+        let whole_micros = || micros.filter(|_| row.number(micros).is_ok_and(|it| it >= Some(1e14)));
+        let time =
+            row.column("Time").or(milliseconds).or_else(whole_micros).ok_or_else(|| missing("Time"))?;
+        if let Some(name) = lacking(nearest).next() {
+            return Err(missing(name));
         }
         let located = |&(counter, names, unit): &(N, &[&str], u64)| {
-            row.column(names[0])
-                .map(|_| (counter, names.iter().filter_map(|name| row.column(name)).collect(), unit))
+            column(names[0]).map(|_| (counter, names.iter().filter_map(|name| column(name)).collect(), unit))
         };
-        let counters = COLUMNS.iter().filter_map(located).collect();
-        Ok(Self { time: row.column("Time"), producer: row.column("ProducerName"), counters })
+        Ok(Self {
+            time,
+            is_in_milliseconds: milliseconds == Some(time),
+            micros: micros.filter(|&micros| micros != time),
+            producer: row.column("ProducerName"),
+            counters: COLUMNS.iter().filter_map(located).collect(),
+        })
     }
+
+    /// `Time_usec` repeats the fraction of `Time`, or holds what is left over from `Time_msec`.
+    fn time(&self, row: &Row) -> Result<Timestamp, RecordingError> {
+        let column = Some(self.time);
+        let (time, unit_micros) = match self.is_in_milliseconds.then(|| row.count(column)) {
+            Some(Ok(Some(count))) => (Timestamp::from_millisecond(count.min(ABSURD) as i64).ok(), 1_000),
+            _ => (row.time(column)?, 1_000_000),
+        };
+        let time = time.ok_or_else(|| row.fault("it has no time"))?;
+        let micros =
+            row.count(self.micros).ok().flatten().filter(|&micros| micros < unit_micros).unwrap_or(0);
+        let lacks_micros = time.as_microsecond().unsigned_abs().is_multiple_of(unit_micros);
+        let rest = SignedDuration::from_micros(if lacks_micros { micros as i64 } else { 0 });
+        Ok(time.checked_add(rest).unwrap_or(time))
+    }
+}
+
+/// A file's name without `.HEADER`, its endings and its time of rollover; that time; and whether it is a header.
+fn name_parts(path: &Path) -> (String, Option<u64>, bool) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let mut parts: Vec<&str> =
+        name.split('.').filter(|part| !["header", "csv", "gz"].contains(part)).collect();
+    let rollover = parts.pop_if(|last| last.parse::<u64>().is_ok()).and_then(|last| last.parse().ok());
+    (parts.join("."), rollover, name.contains(".header"))
+}
+
+/// The header of the same rollover, or else the last one before it, or else the first one after it.
+fn header_file(path: &Path) -> Option<PathBuf> {
+    let (schema, rollover, _) = name_parts(path);
+    let beside = super::entries(std::path::absolute(path).ok()?.parent()?).ok()?;
+    let distances = beside.into_iter().filter_map(|other| {
+        let (other_schema, written, is_header) = name_parts(&other);
+        let distance = (written > rollover, written.unwrap_or(0).abs_diff(rollover.unwrap_or(0)));
+        (is_header && other_schema == schema).then_some((distance, other))
+    });
+    distances.min().map(|(_, header)| header)
+}
+
+fn open(path: &Path) -> Result<Table, RecordingError> {
+    Table::open(path, &TELLING).or_else(|error| match header_file(path) {
+        Some(header) => Table::open_below(&header, path, &TELLING),
+        None => Err(match error {
+            RecordingError::File { path, problem } if problem.starts_with(table::NO_HEADER) => {
+                let problem =
+                    format!("{problem} If LDMS wrote its header apart, put the .HEADER file beside it");
+                RecordingError::File { path, problem }
+            }
+            other => other,
+        }),
+    })
 }
 
 fn read_file(path: &Path) -> Result<Readings, RecordingError> {
     let mut readings = Readings::new();
+    // LDMS makes the next file at a rollover, and writes even its header only with the first row.
+    if path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0) && name_parts(path).1.is_some() {
+        return Ok(readings);
+    }
     let mut known = None;
-    table::read(path, &["AnonPages", "procs_running", "pgmajfault"], table::Lines::LastMayBeCut, |row| {
+    open(path)?.rows(table::Lines::LastMayBeCut, |row| {
+        if row.is_remark() {
+            return Ok(());
+        }
         let layout = match &known {
             Some(layout) => layout,
             None => known.insert(Layout::of(row)?),
         };
-        let time = row.time(layout.time)?.ok_or_else(|| row.fault("it has no time"))?;
+        let time = layout.time(row)?;
         let name = row.text(layout.producer).unwrap_or("node");
         let node = name.parse::<NodeName>().map_err(|error| row.fault(error.to_string()))?;
         let mut counters = NodeCounters::default();

@@ -10,6 +10,7 @@ mod row;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
+mod time;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use relume_protocol::sample::Sample;
 
 use crate::history::{self, HistoryError};
 pub use failures::{Failure, failures};
-pub use job_log::{JobLog, LoggedJob, name_hash};
+pub use job_log::{JobLog, LoggedJob, SkippedLine, name_hash};
 pub use labels::{Fault, Run, labelled_runs};
 
 /// History lies at most this deep below a job's folder: `.relume/NAME/history`.

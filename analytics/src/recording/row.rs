@@ -1,87 +1,154 @@
-//! The cells of a table's row, as people and spreadsheets write numbers and times.
+//! A table's header, and the cells of its rows as people and spreadsheets write numbers and times.
 
-use std::path::Path;
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use jiff::tz::Offset;
 
 use super::RecordingError;
+use super::time::{self, TimeStyle};
 
 /// What may stand between groups of three digits.
 pub const THOUSANDS: [char; 6] = [',', '.', ' ', '\'', '\u{a0}', '\u{202f}'];
-
-/// One row. A column's name is compared without case, spaces, `_` and `#`.
-pub struct Row<'a> {
-    pub(super) path: &'a Path,
-    pub(super) line: u64,
-    pub(super) header: &'a [String],
-    /// The same as they were written.
-    pub titles: &'a [String],
-    pub(super) cells: &'a csv::StringRecord,
-    pub(super) has_decimal_comma: bool,
-}
+/// The columns that hold times, in any of the tables that are read here.
+const TIMES: [&str; 5] = ["time", "submit", "start", "end", "repaired"];
 
 pub(super) fn plain(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-/// What a time that is not in ISO 8601 may mean.
-fn readings(text: &str) -> Vec<Timestamp> {
-    const DATES: [&str; 10] = [
-        "%Y-%m-%d",
-        "%Y/%m/%d",
-        "%d.%m.%Y",
-        "%d/%m/%Y",
-        "%m/%d/%Y",
-        "%d-%m-%Y",
-        "%m-%d-%Y",
-        "%d %b %Y",
-        "%d-%b-%Y",
-        "%b %d, %Y",
-    ];
-    const TIMES: [&str; 4] = ["%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
-    let formats = DATES.iter().flat_map(|date| TIMES.map(|time| format!("{date} {time}")));
-    let parsed = formats
-        .filter_map(|format| jiff::civil::DateTime::strptime(format, text.trim_end_matches(" UTC")).ok());
-    let mut times: Vec<_> =
-        parsed.filter(|it| it.year() >= 1970).filter_map(|it| Offset::UTC.to_timestamp(it).ok()).collect();
-    times.dedup();
-    times
+/// `None` if the cell is empty, or says that there is no value.
+pub(super) fn filled(cell: &str) -> Option<&str> {
+    let text = cell.trim().trim_matches('"');
+    let is_missing = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "-"]
+        .iter()
+        .any(|word| text.eq_ignore_ascii_case(word));
+    (!is_missing).then_some(text)
 }
 
-impl Row<'_> {
-    pub fn fault(&self, problem: impl Into<String>) -> RecordingError {
-        RecordingError::Line { path: self.path.to_owned(), line: self.line, problem: problem.into() }
+/// Any finite number, to whatever precision it was saved.
+pub(super) fn real(text: &str, has_decimal_comma: bool) -> Option<f64> {
+    let pointed = || has_decimal_comma.then(|| text.replacen(',', ".", 1).parse().ok()).flatten();
+    text.parse().ok().or_else(pointed).filter(|number: &f64| number.is_finite())
+}
+
+/// A number that is not negative, and has all its digits.
+pub(super) fn unsigned(text: &str, has_decimal_comma: bool) -> Option<f64> {
+    // An exponent that reaches past the digits means that a spreadsheet has rounded the number.
+    let is_rounded = text.split_once(['e', 'E']).is_some_and(|(digits, exponent)| {
+        let decimals = digits.split_once(['.', ',']).map_or(0, |(_, decimals)| decimals.len());
+        // Ten digits hold a Unix time to the second in any unit, and are enough for a counter.
+        exponent.parse().is_ok_and(|exponent: usize| exponent.min(10) > decimals + 1)
+    });
+    real(text, has_decimal_comma).filter(|&number| number >= 0.0 && !is_rounded)
+}
+
+/// A column's name is compared by its letters and digits alone, without case.
+pub struct Header {
+    path: PathBuf,
+    pub separator: u8,
+    /// As they were written.
+    pub titles: Vec<String>,
+    /// As they are compared.
+    pub names: Vec<String>,
+    /// The start of what follows the header, which shows how the file writes its times and durations.
+    first_rows: Vec<u8>,
+    time_style: OnceCell<TimeStyle>,
+}
+
+impl Header {
+    pub fn new(path: &Path, separator: u8, titles: Vec<String>, first_rows: Vec<u8>) -> Self {
+        let names = titles.iter().map(|title| plain(title)).collect();
+        Self { path: path.to_owned(), separator, titles, names, first_rows, time_style: OnceCell::new() }
+    }
+
+    pub fn row<'a>(&'a self, line: u64, cells: &'a csv::StringRecord) -> Row<'a> {
+        Row { header: self, line, cells }
     }
 
     pub fn column(&self, name: &str) -> Option<usize> {
         let name = plain(name);
-        self.header.iter().position(|found| *found == name)
+        self.names.iter().position(|found| *found == name)
     }
 
-    /// How many more fields it has than the header.
-    pub fn surplus(&self) -> isize {
-        self.cells.len() as isize - self.header.len() as isize
+    /// Up to the last column that has a name.
+    pub fn width(&self) -> usize {
+        self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    pub fn has_decimal_comma(&self) -> bool {
+        self.separator != b','
+    }
+
+    /// The filled cells of these columns in the first rows.
+    pub fn first_cells(&self, columns: &[usize]) -> Vec<String> {
+        let reader = super::table::csv(self.separator)
+            .quoting(self.separator != b'|')
+            .from_reader(&self.first_rows[..]);
+        let mut rows: Vec<_> =
+            reader.into_byte_records().flatten().map(csv::StringRecord::from_byte_record_lossy).collect();
+        // sacct quotes nothing, so a row of another length than most may have its cells out of place.
+        let is_whole = |row: &csv::StringRecord| row.len() == self.names.len();
+        if 4 * rows.iter().filter(|row| is_whole(row)).count() >= rows.len() {
+            rows.retain(is_whole);
+        }
+        let cells = rows.iter().flat_map(|row| columns.iter().filter_map(|&column| filled(row.get(column)?)));
+        cells.map(String::from).collect()
+    }
+
+    pub fn time_style(&self) -> TimeStyle {
+        *self.time_style.get_or_init(|| {
+            let columns: Vec<usize> = TIMES.iter().filter_map(|name| self.column(name)).collect();
+            TimeStyle::of(self.first_cells(&columns).iter().map(String::as_str), self.has_decimal_comma())
+        })
+    }
+}
+
+pub struct Row<'a> {
+    pub header: &'a Header,
+    line: u64,
+    pub cells: &'a csv::StringRecord,
+}
+
+impl<'a> Row<'a> {
+    pub fn fault(&self, problem: impl Into<String>) -> RecordingError {
+        RecordingError::Line { path: self.header.path.clone(), line: self.line, problem: problem.into() }
+    }
+
+    /// For a row with too many fields or too few.
+    pub fn misfit(&self) -> RecordingError {
+        self.fault(format!("it has {} fields, and the header has {}", self.cells.len(), self.header.width()))
+    }
+
+    pub fn column(&self, name: &str) -> Option<usize> {
+        self.header.column(name)
     }
 
     /// Every column of that name.
     pub fn columns(&self, name: &str) -> impl Iterator<Item = usize> {
-        let name = plain(name);
-        (0..self.header.len()).filter(move |&column| self.header[column] == name)
+        let (names, name) = (&self.header.names, plain(name));
+        (0..names.len()).filter(move |&column| names[column] == name)
+    }
+
+    /// Whether it has something to the right of the header's last column.
+    pub fn is_too_long(&self) -> bool {
+        self.cells.iter().skip(self.header.names.len()).any(|cell| !cell.trim().is_empty())
+    }
+
+    pub fn is_blank_or_header(&self) -> bool {
+        self.cells.iter().all(|cell| cell.trim().is_empty())
+            || self.cells.iter().zip(&self.header.names).all(|(cell, name)| plain(cell) == *name)
     }
 
     /// `None` if there is no such column, or the cell is empty.
-    pub fn text(&self, column: Option<usize>) -> Option<&str> {
-        let text = self.cells.get(column?)?.trim().trim_matches('"');
-        let is_missing =
-            ["", "na", "n/a", "nan", "null", "-"].iter().any(|word| text.eq_ignore_ascii_case(word));
-        (!is_missing).then_some(text)
+    pub fn text(&self, column: Option<usize>) -> Option<&'a str> {
+        filled(self.cells.get(column?)?)
     }
 
     /// A number that is not negative.
     pub fn number(&self, column: Option<usize>) -> Result<Option<f64>, RecordingError> {
         let Some(text) = self.text(column) else { return Ok(None) };
-        self.parse_number(text)
+        unsigned(text, self.header.has_decimal_comma())
             .map(Some)
             .ok_or_else(|| self.misread(text, column, "a plain number, as in 1234567.5"))
     }
@@ -90,9 +157,9 @@ impl Row<'_> {
     pub fn is_remark(&self) -> bool {
         let first = self.cells.get(0).unwrap_or_default();
         let is_alone = self.cells.len() == 1
-            && self.header.len() > 1
+            && self.header.names.len() > 1
             && self.real(0).is_err()
-            && self.time(Some(0)).is_err();
+            && !time::is_date(first.trim());
         is_alone
             || self.cells.iter().all(|cell| cell.trim().trim_matches('-').is_empty())
             || ["total", "totals", "grandtotal", "sum", "average", "mean"].contains(&plain(first).as_str())
@@ -101,7 +168,7 @@ impl Row<'_> {
     /// Any finite number, to whatever precision it was saved.
     pub fn real(&self, column: usize) -> Result<Option<f64>, RecordingError> {
         let Some(text) = self.text(Some(column)) else { return Ok(None) };
-        let number = self.pointed(text).parse().ok().filter(|number: &f64| number.is_finite());
+        let number = real(text, self.header.has_decimal_comma());
         number.map(Some).ok_or_else(|| self.misread(text, Some(column), "a plain number, as in -1234567.5"))
     }
 
@@ -112,45 +179,23 @@ impl Row<'_> {
         let is_grouped =
             groups.next().is_some_and(|first| first.len() <= 3) && groups.all(|group| group.len() == 3);
         let ungrouped = || text.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "").parse().ok();
-        let whole =
-            || self.parse_number(text).filter(|number| number.fract() == 0.0).map(|number| number as u64);
+        let whole = || {
+            unsigned(text, self.header.has_decimal_comma())
+                .filter(|number| number.fract() == 0.0)
+                .map(|number| number as u64)
+        };
         let count = text.parse().ok().or_else(|| if is_grouped { ungrouped() } else { whole() });
         count
             .map(Some)
             .ok_or_else(|| self.misread(text, column, "a whole number with all its digits, as in 1234567"))
     }
 
-    /// Unix seconds, or a date and time, which is in UTC unless it gives an offset.
+    /// A Unix time, a spreadsheet's date, or a date and time, which is in UTC unless it gives an offset.
     pub fn time(&self, column: Option<usize>) -> Result<Option<Timestamp>, RecordingError> {
         let Some(text) = self.text(column) else { return Ok(None) };
-        let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
-        let time = match self.parse_number(text) {
-            Some(seconds) => Timestamp::from_microsecond((seconds * 1e6).round() as i64).ok(),
-            None => text.parse().ok().or_else(in_utc),
-        };
-        match time.map_or_else(|| readings(text), |time| vec![time])[..] {
-            [time] => Ok(Some(time)),
-            [] => Err(self.misread(text, column, "Unix seconds, or a time as in 2026-01-31T12:00:00Z")),
-            _ => Err(self.misread(
-                text,
-                column,
-                "the year first, as in 2026-01-31 12:00: here the day or the month may be first",
-            )),
-        }
-    }
-
-    fn pointed(&self, text: &str) -> String {
-        if self.has_decimal_comma { text.replacen(',', ".", 1) } else { text.to_owned() }
-    }
-
-    fn parse_number(&self, text: &str) -> Option<f64> {
-        let text = self.pointed(text);
-        // An exponent that reaches past the digits means that a spreadsheet has rounded the number.
-        let is_rounded = text.split_once(['e', 'E']).is_some_and(|(digits, exponent)| {
-            let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
-            exponent.parse().is_ok_and(|exponent: usize| exponent > decimals + 1)
-        });
-        text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0 && !is_rounded)
+        time::parse(text, self.header.has_decimal_comma(), || self.header.time_style())
+            .map(Some)
+            .map_err(|wanted| self.misread(text, column, wanted))
     }
 
     pub fn misread(&self, text: &str, column: Option<usize>, wanted: &str) -> RecordingError {

@@ -97,3 +97,67 @@ fn a_label_for_a_recording_of_several_nodes_names_one() {
     assert!(read("kind,start_s,end_s\nhang,0,1").unwrap_err().contains("several nodes"));
     assert!(read("kind,node,job,start_s,end_s\nhang,n1,melt,0,1").unwrap_err().contains("no job \"melt\""));
 }
+
+#[test]
+fn ldms_may_write_milliseconds_and_keep_its_header_apart() {
+    let expected = samples(&MEMINFO.replace(".002,", ".002345,")).unwrap();
+    let (header, rows) = MEMINFO.split_once('\n').unwrap();
+    let in_milliseconds = MEMINFO.replace("#Time", "#Time_msec,Time_usec").replace(".002,", "002,345,");
+    let with_micros = MEMINFO.replace("#Time", "#Time,Time_usec");
+    for text in [
+        in_milliseconds,
+        with_micros.replace(".002,", ".002345,2345,"),
+        with_micros.replace(".002,", ",2345,"),
+        MEMINFO.replace("#Time", "#Time_usec").replace(".002,", "002345,"),
+        MEMINFO.replace(".002,", "002345000,").replace("AnonPages", "AnonPages.value"),
+    ] {
+        assert_eq!(samples(&text).as_ref(), Ok(&expected), "{text}");
+    }
+
+    let rows = rows.replace(".002,", ".002345,");
+    let (first, later) = rows.split_once('\n').unwrap();
+    let reordered = ("#Time,AnonPages,MemAvailable,Dirty,ProducerName", "1700000001.002345,2200,4000,0,n1\n");
+    for files in [
+        vec![("meminfo", rows.as_str()), ("meminfo.HEADER", header)],
+        vec![("meminfo.1", first), ("meminfo.2", later), ("meminfo.3", ""), ("meminfo.HEADER", header)],
+        vec![
+            ("meminfo.1", first),
+            ("meminfo.HEADER.1", header),
+            ("meminfo.2", reordered.1),
+            ("meminfo.HEADER.2", reordered.0),
+        ],
+    ] {
+        let (folder, mut read) = (folder(&[&files[..], &[("procstat", PROCSTAT)]].concat()), Vec::new());
+        replay(folder.path(), |sample| read.push(sample)).unwrap();
+        let counters =
+            |samples: &[Arc<Sample>]| samples.iter().map(|it| (it.time, it.counters)).collect::<Vec<_>>();
+        assert_eq!(counters(&read), counters(&expected), "{files:?}");
+    }
+    assert!(samples(&rows).unwrap_err().contains("put the .HEADER file beside it"));
+}
+
+#[test]
+fn a_file_s_other_times_tell_what_one_that_is_unclear_means() {
+    let read = |times: &str| {
+        let rows: String = times.split('|').map(|time| format!("{time},n1\n")).collect();
+        let folder = folder(&[("trace", &format!("time,node\n{rows}"))]);
+        let times = |failures: Vec<Failure>| failures.iter().map(|it| it.time).collect::<Vec<_>>();
+        failures(&folder.path().join("trace")).map(times).map_err(|error| error.to_string())
+    };
+    // Noon on 2 January 2026, and the start of the 13th.
+    for times in [
+        "46024.5|46035",
+        "46024.5|2026-01-13",
+        "1767355200000|1768262400000",
+        "1767355200000000|1768262400000000000",
+        "20260102120000|20260113",
+        "1/2/2026 12:00|1/13/2026",
+        "02/01/2026 12:00:00.000|13/01/2026 0:00",
+    ] {
+        assert_eq!(read(times), Ok(vec![1_767_355_200.0, 1_768_262_400.0]), "{times}");
+    }
+    assert_eq!(read("0|46024.5|90000"), Ok(vec![0.0, 46_024.5, 90_000.0]));
+    assert!(read("46024|46035").unwrap_err().contains("a spreadsheet's dates, or seconds"));
+    assert!(read("46024.5|46025|46026|46027|3").unwrap_err().contains("line 6: cannot read \"3\""));
+    assert!(read("1/2/2026 12:00|1/3/2026 12:00").unwrap_err().contains("the day or the month may be first"));
+}

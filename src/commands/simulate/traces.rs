@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use relume_analytics::cadence::SAME_INCIDENT_S;
-use relume_analytics::recording::{self, JobLog};
+use relume_analytics::recording;
 use relume_lab::traces::{Workload, checkpoints, deadlines, replication};
 use relume_protocol::event::json_line;
 use relume_protocol::units::{parse_duration, seconds, span};
@@ -69,7 +69,7 @@ struct Jobs {
 impl Jobs {
     /// With a sentence about it.
     fn load(&self) -> anyhow::Result<(Workload, String)> {
-        let it = Workload::of(&JobLog::read(&self.log, str::to_owned)?, self.processors);
+        let it = Workload::of(&crate::files::job_log(&self.log)?, self.processors);
         anyhow::ensure!(
             it.jobs() > 0,
             Wrong(format!(

@@ -15,6 +15,8 @@ use crate::forecast::Traits;
 
 /// A header is looked for in this much of a file.
 const TOP_BYTES: u64 = 64 << 10;
+/// A warning names this many of the lines that were left out.
+const NAMED_LINES: usize = 10;
 
 /// Times are in whole seconds. Those that are given come in this order.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +39,14 @@ pub struct JobLog {
     pub jobs: Vec<LoggedJob>,
     /// Of the machine, if the log says.
     pub processors: Option<u32>,
+    pub skipped: Vec<SkippedLine>,
+}
+
+/// A line that could not be read, and was left out.
+#[derive(Debug, PartialEq, serde::Serialize)]
+pub struct SkippedLine {
+    pub line: u64,
+    pub problem: String,
 }
 
 /// A user's, a program's or a queue's name, as [`Traits`] have it.
@@ -45,6 +55,23 @@ pub fn name_hash(name: &str) -> u64 {
 }
 
 impl JobLog {
+    /// Counts and names the lines that were left out, if there are any.
+    pub fn warning(&self, path: &Path) -> Option<String> {
+        let count = match self.skipped.len() {
+            0 => return None,
+            1 => "1 line".to_owned(),
+            count => format!("{count} lines"),
+        };
+        let named: Vec<String> = self
+            .skipped
+            .iter()
+            .take(NAMED_LINES)
+            .map(|it| format!("line {}: {}", it.line, it.problem))
+            .collect();
+        let more = if self.skipped.len() > NAMED_LINES { "\n  and more" } else { "" };
+        Some(format!("left out {count} of {path:?} that cannot be read:\n  {}{more}", named.join("\n  ")))
+    }
+
     /// `user` gives the name under which a user of the log is to be known.
     pub fn read(path: &Path, mut user: impl FnMut(&str) -> String) -> Result<Self, RecordingError> {
         let mut top = Vec::new();
