@@ -96,8 +96,8 @@ fn host() -> Vec<Check> {
         Ok(names) => Check::ok("GPUs", names.join(", ")),
         Err(cause) => Check::unless("GPUs", "limited", Some(cause)),
     });
-    checks.extend(Allocation::from_environment().map(|allocation| match allocation.fate() {
-        Ok(_) => Check::ok("Slurm", format!("it answers for job {}", allocation.id)),
+    checks.extend(Allocation::from_environment().map(|mut allocation| match allocation.fate() {
+        Ok(_) => Check::ok("Slurm", format!("it answers for job {}", allocation.number)),
         Err(cause) => Check::unless("Slurm", "limited", Some(format!("{cause}, so no job is requeued"))),
     }));
     checks

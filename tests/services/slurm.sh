@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Runs one part of Debian's Slurm until it is killed, below with-kafka.sh. Each part has its own pids and host name, so a
 # node sees no other node's tasks, and its jobs end with it. Clients need SLURM_CONF=FOLDER/slurm.conf.
-# Jobs of the partition `urgent` preempt those of `normal`, which Slurm requeues, and those of `scavenge`, which it
-# cancels after a grace time.
+# Jobs of the partition `urgent` preempt all others. Slurm requeues those of `normal`, and cancels the rest: those of
+# `grace` after a grace time, and those of `scavenge` and `hidden` at once.
 #
-#   tests/services/slurm.sh FOLDER head FIRST_PORT      the controller, which writes the settings
-#   tests/services/slurm.sh FOLDER n1|n2 [CMD...]       a node, and a command to run on it
+#   tests/services/slurm.sh FOLDER head FIRST_PORT cgroup|linuxproc     the controller, which writes the settings
+#   tests/services/slurm.sh FOLDER n1|n2 CGROUP [CMD...]                a node, and a command to run on it
+#
+# CGROUP is a folder in the freezer hierarchy of cgroup v1. The node makes its cgroups below it, and the caller removes them.
 set -euo pipefail
 (($$ == 1)) || exec unshare --pid --fork --uts --kill-child --mount-proc "$0" "$@"
 hostname "$2"
@@ -15,12 +17,16 @@ export SLURM_CONF=$folder/slurm.conf
 
 if [ "$2" != head ]; then
     until [ -S "$folder/munge.socket" ]; do sleep 0.05; done
+    mkdir "$3/$2"
+    mount --bind "$3/$2" "$folder/cgroup/freezer"
     slurmd -D -N "$2" 2> /dev/null &
-    "${@:3}" &
+    "${@:4}" &
     wait
     exit
 fi
 
+mkdir -p "$folder/cgroup/freezer"
+printf 'CgroupPlugin=cgroup/v1\nCgroupMountpoint=%s\n' "$folder/cgroup" > "$folder/cgroup.conf"
 cat > "$SLURM_CONF" << END
 ClusterName=test
 SlurmctldHost=head(127.0.0.1)
@@ -33,22 +39,23 @@ SlurmctldPidFile=$folder/head.pid
 SlurmdPidFile=$folder/%n.pid
 SlurmctldLogFile=$folder/head.log
 SlurmdLogFile=$folder/%n.log
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/$4
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-KillWait=20
-NodeName=n1 NodeAddr=127.0.0.1 Port=$(($3 + 1)) CPUs=2
-NodeName=n2 NodeAddr=127.0.0.1 Port=$(($3 + 2)) CPUs=2
+NodeName=n1 NodeAddr=127.0.0.1 Port=$(($3 + 1)) CPUs=16
+NodeName=n2 NodeAddr=127.0.0.1 Port=$(($3 + 2)) CPUs=16
 PartitionName=normal Nodes=n1,n2 Default=YES PriorityTier=1
-PartitionName=scavenge Nodes=n1,n2 PriorityTier=1 PreemptMode=CANCEL GraceTime=60
+PartitionName=scavenge Nodes=n1,n2 PriorityTier=1 PreemptMode=CANCEL
+PartitionName=grace Nodes=n1,n2 PriorityTier=1 PreemptMode=CANCEL GraceTime=18
+PartitionName=hidden Nodes=n1,n2 PriorityTier=1 PreemptMode=CANCEL Hidden=YES
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
 END
 mungekey --create --keyfile "$folder/munge.key"

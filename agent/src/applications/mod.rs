@@ -4,14 +4,14 @@ mod adapter;
 mod command_line;
 mod cp2k;
 mod gromacs;
-mod openfoam;
-mod probe;
-mod record;
-mod lammps;
 mod huggingface;
+mod lammps;
 mod lightning;
+mod openfoam;
 mod openmm;
+mod probe;
 mod python;
+mod record;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

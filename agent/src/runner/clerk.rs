@@ -7,17 +7,27 @@ use std::time::{Duration, Instant};
 
 use relume_protocol::id::NodeName;
 
-use super::life::Input;
+use super::family::Family;
+use super::life::{Input, Reached};
+use super::steps::is_srun;
 use crate::sampler::procfs::Proc;
-use crate::slurm::{Allocation, Fate};
+use crate::slurm::{Allocation, BatchScript, Fate, Grace, TermProbe};
 
 /// A limit can be changed, and a preemption brings the end forward. Thousands of jobs may be asking.
 const POLL_EVERY: (Duration, Duration) = (Duration::from_secs(15), Duration::from_secs(300));
+/// For a job that is suspended, or whose grace time is very short.
+const FASTEST_POLL: Duration = Duration::from_secs(5);
+const UNKNOWN_GRACE_POLL: Duration = Duration::from_secs(30);
 const STEP_POLL: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(10));
+const TICK: Duration = Duration::from_secs(1);
+/// If Slurm is ending the job and the runner has had no TERM after this long, that has gone to the batch script.
+const TERM_WITHIN: Duration = Duration::from_secs(2);
 
 pub enum Ask {
-    /// The runner has had a TERM. Slurm sends that for a preemption and for a cancel alike.
-    Term,
+    /// The runner has had a TERM at this time. Slurm sends that for a preemption and for a cancel alike.
+    Term(Instant),
+    /// The answer is [`Input::Slurm`] or [`Input::SlurmSilent`].
+    Fate,
     /// No process of the attempt is left here. Once none of its steps is either, the answer is this input.
     Clear {
         emptied: Input,
@@ -44,47 +54,109 @@ struct Clerk<T> {
     /// relume's name for this node.
     node: NodeName,
     tell: T,
+    family: Family,
+    probe: TermProbe,
+    script: Option<BatchScript>,
+    /// Whether the job's end time is of use.
+    polls: bool,
     poll_at: Instant,
+    /// A script that is always busy must not have Slurm asked all the time.
+    heed_script_at: Instant,
+    /// When Slurm was first known to be ending the job.
+    ending_since: Option<Instant>,
+    has_told_term: bool,
     is_failing: bool,
 }
 
 /// `polls` if the job's end time is of use.
 pub fn start(
     allocation: Allocation,
+    family: Family,
     node: NodeName,
     polls: bool,
     tell: impl Fn(Input) + Send + 'static,
 ) -> Sender<Ask> {
     let (asks, inbox) = channel();
-    let clerk = Clerk { allocation, node, tell, poll_at: Instant::now(), is_failing: !polls };
-    crate::spawn("slurm", move || clerk.run(&inbox, polls));
+    let clerk = Clerk {
+        allocation: allocation.apart_from(family.clone()),
+        node,
+        tell,
+        probe: TermProbe::start(family.clone()),
+        family,
+        script: BatchScript::find(),
+        polls,
+        poll_at: Instant::now(),
+        heed_script_at: Instant::now(),
+        ending_since: None,
+        has_told_term: false,
+        is_failing: !polls,
+    };
+    crate::spawn("slurm", move || clerk.run(&inbox));
     asks
 }
 
+/// The time until the next question. The start of a grace time is announced to steps only, so it must be asked for.
+fn poll_after(fate: Option<Fate>, grace: Grace) -> Duration {
+    let for_the_limit = match fate {
+        Some(Fate::Runs(Some((left, _)))) => (left / 4).clamp(POLL_EVERY.0, POLL_EVERY.1),
+        Some(Fate::Runs(None)) => POLL_EVERY.1,
+        Some(Fate::Suspended) => return FASTEST_POLL,
+        Some(_) => return POLL_EVERY.1,
+        None => return 4 * POLL_EVERY.0,
+    };
+    match grace {
+        Grace::NotPreemptible | Grace::Known(Duration::ZERO) => for_the_limit,
+        Grace::Known(grace) => for_the_limit.min((grace / 3).max(FASTEST_POLL)),
+        Grace::Unknown => for_the_limit.min(UNKNOWN_GRACE_POLL),
+    }
+}
+
 impl<T: Fn(Input)> Clerk<T> {
-    fn run(mut self, inbox: &Receiver<Ask>, polls: bool) {
+    fn run(mut self, inbox: &Receiver<Ask>) {
         loop {
-            let wait =
-                if polls { self.poll_at.saturating_duration_since(Instant::now()) } else { POLL_EVERY.1 };
-            match inbox.recv_timeout(wait) {
+            if (self.polls && Instant::now() >= self.poll_at) || self.has_script_woken() {
+                self.consult();
+            }
+            match inbox.recv_timeout(TICK) {
                 Ok(ask) => self.answer(ask, inbox),
-                Err(RecvTimeoutError::Timeout) if polls => drop(self.consult()),
+                Err(RecvTimeoutError::Timeout) if self.has_missed_term() => self.tell_term(false),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
+    fn has_script_woken(&mut self) -> bool {
+        let has_woken =
+            Instant::now() >= self.heed_script_at && self.script.as_mut().is_some_and(BatchScript::has_woken);
+        if has_woken {
+            self.heed_script_at = Instant::now() + POLL_EVERY.0;
+        }
+        has_woken
+    }
+
+    fn has_missed_term(&self) -> bool {
+        !self.has_told_term && self.ending_since.is_some_and(|since| since.elapsed() > TERM_WITHIN)
+    }
+
+    fn tell_term(&mut self, reached_children: bool) {
+        self.has_told_term = true;
+        let reached = match reached_children {
+            true => Reached::Everyone,
+            false if self.family.members().iter().any(is_srun) => Reached::Tasks,
+            false => Reached::Nobody,
+        };
+        (self.tell)(Input::Terminated { reached, kill_wait: self.allocation.kill_wait() });
+    }
+
     fn answer(&mut self, ask: Ask, inbox: &Receiver<Ask>) {
         match ask {
-            Ask::Term => {
-                // To some programs a second TERM means: stop without saving.
-                let reached_job = matches!(
-                    self.consult(),
-                    Some(Fate::Requeued | Fate::Ended | Fate::Preempted(Duration::ZERO))
-                );
-                (self.tell)(Input::Signalled { signal: libc::SIGTERM, reached_job });
+            Ask::Term(at) => {
+                let reached_children = self.probe.was_reached(at);
+                self.consult();
+                self.tell_term(reached_children);
             }
+            Ask::Fate => self.consult(),
             Ask::Clear { emptied, has_steps } => {
                 self.end_steps(has_steps, inbox);
                 self.consult();
@@ -104,7 +176,12 @@ impl<T: Fn(Input)> Clerk<T> {
                 (self.tell)(order);
             }
             Ask::Requeue { leaving } => {
-                match self.allocation.requeue(leaving.as_ref().map(|node| self.slurm_name(node))) {
+                let leaving = leaving.as_ref().map(|node| self.slurm_name(node).to_owned());
+                let result = self.allocation.requeue(leaving.as_deref());
+                if result.is_ok() {
+                    self.ending_since.get_or_insert_with(Instant::now);
+                }
+                match result {
                     Ok(Some(fate)) => (self.tell)(Input::Slurm(fate)),
                     result => (self.tell)(Input::Requeued(result.map(drop))),
                 }
@@ -116,23 +193,19 @@ impl<T: Fn(Input)> Clerk<T> {
         self.allocation.node.as_deref().filter(|_| *node == self.node).unwrap_or(node.as_str())
     }
 
-    fn consult(&mut self) -> Option<Fate> {
+    fn consult(&mut self) {
         let fate = self.allocation.fate();
-        let wait = match &fate {
-            Ok(Fate::Runs(Some((left, _)))) => *left / 4,
-            Ok(_) => POLL_EVERY.1,
-            Err(_) => 4 * POLL_EVERY.0,
-        };
-        self.poll_at = Instant::now() + wait.clamp(POLL_EVERY.0, POLL_EVERY.1);
-        match &fate {
-            Ok(fate) => (self.tell)(Input::Slurm(*fate)),
-            Err(cause) if !self.is_failing => {
-                tracing::warn!("Slurm does not say when the job must end ({cause}); the job runs on")
-            }
-            Err(_) => {}
+        self.poll_at = Instant::now() + poll_after(fate.as_ref().ok().copied(), self.allocation.grace);
+        if fate.as_ref().is_ok_and(|fate| fate.is_ending()) {
+            self.ending_since.get_or_insert_with(Instant::now);
+        }
+        if let Err(cause) = &fate
+            && !self.is_failing
+        {
+            tracing::warn!("Slurm does not say when the job must end ({cause}); the job runs on");
         }
         self.is_failing = fate.is_err();
-        fate.ok()
+        (self.tell)(fate.map_or(Input::SlurmSilent, Input::Slurm));
     }
 
     /// A step outlives an `srun` that was killed, and the next one would run beside it. Unless the attempt is known to
@@ -153,6 +226,26 @@ impl<T: Fn(Input)> Clerk<T> {
                 self.answer(ask, inbox);
             }
             wait = (2 * wait).min(STEP_POLL.1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurm_is_asked_often_enough_to_leave_most_of_a_grace_time() {
+        let seconds = Duration::from_secs;
+        let day = Some(Fate::Runs(Some((seconds(86_400), seconds(86_400)))));
+        for (grace, expected) in [
+            (Grace::NotPreemptible, 300),
+            (Grace::Known(seconds(0)), 300),
+            (Grace::Known(seconds(3)), 5),
+            (Grace::Known(seconds(120)), 40),
+            (Grace::Unknown, 30),
+        ] {
+            assert_eq!(poll_after(day, grace), seconds(expected), "{grace:?}");
         }
     }
 }

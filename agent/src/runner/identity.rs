@@ -18,8 +18,9 @@ pub const STATE_FOLDERS: &str = ".relume";
 pub fn state_folder(adapted: &AdaptedJob) -> PathBuf {
     let job = &adapted.job;
     let folder = |name: &str| job.folder.join(STATE_FOLDERS).join(name);
+    let task = adapted.file.task().map_or_else(String::new, |task| format!("\0{}", task.0));
     let hashed = |label: &str, identity: &str| {
-        folder(&format!("{label}_{:08x}", id::stable_hash(identity.as_bytes()) >> 32))
+        folder(&format!("{label}_{:08x}", id::stable_hash([identity, &task].concat().as_bytes()) >> 32))
     };
     let plain: String =
         job.name.trim_start_matches('.').chars().filter(|&c| is_name_char(c)).take(64).collect();

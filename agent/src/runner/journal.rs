@@ -40,6 +40,11 @@ pub enum Record {
     /// The command of the run that begins here.
     Command(Vec<String>),
     Steps(StepHistory),
+    /// What `job_requeued` is about to say. Slurm may kill the runner before it gets to record that.
+    Requeueing {
+        futile: u32,
+        save_ms: Option<u64>,
+    },
 }
 
 impl Record {
@@ -111,8 +116,7 @@ impl Past {
                         self.began.get_or_insert(entry.event.time);
                     }
                     (What::JobRequeued { futile, save_ms, .. }, _) => {
-                        let save_time = save_ms.map(Duration::from_millis);
-                        self.requeued = Some(Batch { futile: *futile, save_time, ..Batch::default() });
+                        self.apply(Record::Requeueing { futile: *futile, save_ms: *save_ms })
                     }
                     (What::JobFinished { outcome, .. }, _) => self.outcome = Some(*outcome),
                     _ => {}
@@ -124,6 +128,10 @@ impl Past {
             Record::Checkpoint(fingerprint, standing) => self.standings.push((fingerprint, standing)),
             Record::Command(command) => self.command = Some(command),
             Record::Steps(steps) => self.steps = steps,
+            Record::Requeueing { futile, save_ms } => {
+                let save_time = save_ms.map(Duration::from_millis);
+                self.requeued = Some(Batch { futile, save_time, ..Batch::default() });
+            }
             Record::Confirmed(confirmed) => self.unconfirmed.retain(|entry| !confirmed.covers(entry)),
         }
     }

@@ -102,12 +102,7 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, witness: impl FnMut
     let steps = allocation.map(|allocation| {
         let is_spread = allocation.is_spread();
         Steps::new(
-            clerk::start(
-                allocation.apart_from(family.clone()),
-                agent.node.clone(),
-                may_requeue,
-                feed.clone(),
-            ),
+            clerk::start(allocation, family.clone(), agent.node.clone(), may_requeue, feed.clone()),
             is_spread,
         )
     });
@@ -292,6 +287,11 @@ impl<W: FnMut(&Event)> Shell<W> {
             Effect::Requeue { leaving } => {
                 drop(self.steps.as_ref()?.clerk.send(clerk::Ask::Requeue { leaving }))
             }
+            Effect::ConsultSlurm => drop(self.steps.as_ref()?.clerk.send(clerk::Ask::Fate)),
+            Effect::SpareTasksTerm => self.steps.as_mut()?.have_had_term = true,
+            Effect::HandOn { futile, save_ms } => {
+                drop(self.recorder.journal.commit(&Record::Requeueing { futile, save_ms }))
+            }
             Effect::SignalGroup(signal) => self.signal(signal, |is_in_group| is_in_group),
             Effect::SignalRest(signal) => self.signal(signal, |is_in_group| !is_in_group),
             Effect::SignalAll(signal) => self.signal(signal, |_| true),
@@ -421,7 +421,7 @@ impl<W: FnMut(&Event)> Shell<W> {
             Message::Signal(Caught::Child) => self.reap(),
             Message::Signal(Caught::End { .. }) if self.placement.is_some() => self.step(Input::Evicted),
             Message::Signal(Caught::End { signal: libc::SIGTERM, .. }) if self.steps.is_some() => {
-                self.steps.iter().for_each(|steps| drop(steps.clerk.send(clerk::Ask::Term)))
+                self.steps.iter().for_each(|steps| drop(steps.clerk.send(clerk::Ask::Term(Instant::now()))))
             }
             Message::Signal(Caught::End { signal, from_terminal }) => {
                 let reached_job =

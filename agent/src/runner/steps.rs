@@ -25,6 +25,8 @@ pub struct Steps {
     mark: String,
     /// The attempt has been seen to have an `srun`.
     pub has_any: bool,
+    /// Slurm has sent the attempt's tasks a TERM. To some programs a second one means: stop without saving.
+    pub have_had_term: bool,
     looked: Instant,
     rest: Duration,
 }
@@ -36,6 +38,7 @@ impl Steps {
             is_spread,
             mark: String::new(),
             has_any: false,
+            have_had_term: false,
             looked: Instant::now(),
             rest: LOOK_EVERY.0,
         }
@@ -43,8 +46,10 @@ impl Steps {
 
     /// Returns its value for [`MARK`].
     pub fn attempt_started(&mut self, about: &JobRef) -> String {
-        (self.mark, self.has_any, self.rest) =
-            (format!("{}.{}", about.job_id, about.attempt), false, LOOK_EVERY.0);
+        self.mark = format!("{}.{}", about.job_id, about.attempt);
+        self.has_any = false;
+        self.have_had_term = false;
+        self.rest = LOOK_EVERY.0;
         self.mark.clone()
     }
 
@@ -66,8 +71,12 @@ impl Steps {
     pub fn signal(&self, family: &Family, mut members: Vec<Member>, signal: i32) -> Vec<Member> {
         members.retain(|member| !is_srun(member));
         let sruns: Vec<u32> = family.members().into_iter().filter(is_srun).map(|srun| srun.pid).collect();
-        if self.is_spread && !sruns.is_empty() {
+        let is_repeated = self.have_had_term && signal == libc::SIGTERM;
+        let goes_through_slurm = self.is_spread && !sruns.is_empty();
+        if goes_through_slurm && !is_repeated {
             let _ = self.clerk.send(Ask::Signal { sruns, signal });
+        }
+        if goes_through_slurm || is_repeated {
             let in_steps = family.in_steps();
             members.retain(|member| in_steps.iter().all(|task| task.pid != member.pid));
         }

@@ -2,18 +2,25 @@
 //!
 //! Invariants:
 //! - A job is requeued only just after Slurm has said that it runs or was preempted: a requeue revives a cancelled job.
+//! - A job is named to Slurm as Slurm's own record names it, so that no other task of an array is touched.
 //! - Only a step whose `srun` ran on this node is signalled, and only one whose `srun` is gone is ended.
 //! - A node's drain is changed only if its reason is relume's.
 
 mod allocation;
 pub(crate) mod drain;
+mod fate;
+mod script;
+mod term_probe;
 mod view;
 
 use std::io::{self, Read, Write};
 use std::process::{Child, Command, Stdio};
 
-pub use allocation::Allocation;
-pub use view::Fate;
+pub(crate) use allocation::Grace;
+pub use allocation::{Allocation, array_task};
+pub use fate::Fate;
+pub use script::BatchScript;
+pub(crate) use term_probe::TermProbe;
 
 use crate::runner::family::Family;
 

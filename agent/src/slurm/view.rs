@@ -1,4 +1,4 @@
-//! What `scontrol show` prints, and what that means for a job.
+//! What `scontrol show` prints.
 
 use std::time::Duration;
 
@@ -8,76 +8,85 @@ pub fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
     found.filter(|value| !["", "(null)", "None", "Unknown"].contains(value))
 }
 
-/// What has become of a job's allocation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// With the time left and the whole limit, if there is one.
-    Runs(Option<(Duration, Duration)>),
-    /// Another job gets its nodes after this long, and Slurm does not bring it back.
-    Preempted(Duration),
-    /// It is in the queue again, by whoever's doing.
-    Requeued,
-    /// It was cancelled, or may have been.
-    Ended,
+/// One record of `scontrol show job`, with times in seconds since 1970.
+pub struct JobView {
+    /// The ids, which stand before the job's name. That name may read like any field.
+    head: String,
+    body: String,
 }
 
-/// The record of `scontrol show job`, with times in seconds since 1970.
-pub struct JobView(String);
-
 impl JobView {
-    /// The first line holds the job's name, which may read like any field.
-    pub fn new(printed: &str) -> Option<Self> {
-        let view = Self(printed.split_once("JobId=")?.1.split_once('\n')?.1.to_owned());
+    /// The record of the job with this number, and then those of its other components, if it is heterogeneous.
+    /// An array's last task has the number of the array, for which Slurm prints all of its tasks.
+    pub fn components(printed: &str, number: u32) -> Option<Vec<Self>> {
+        let mut views: Vec<Self> = printed.split("\n\n").filter_map(Self::new).collect();
+        let own = views.remove(views.iter().position(|view| view.job_number() == Some(number))?);
+        views.retain(|view| value(&view.head, "HetJobId").and_then(|id| id.parse().ok()) == Some(number));
+        views.insert(0, own);
+        Some(views)
+    }
+
+    fn new(record: &str) -> Option<Self> {
+        let (first_line, body) = record[record.find("JobId=")?..].split_once('\n')?;
+        let head = first_line.split(" JobName=").next()?;
+        let view = Self { head: head.to_owned(), body: body.to_owned() };
         view.text("JobState").is_some().then_some(view)
     }
 
+    pub fn job_number(&self) -> Option<u32> {
+        value(&self.head, "JobId")?.parse().ok()
+    }
+
+    /// Its index, if it is a task of an array.
+    pub fn task(&self) -> Option<u32> {
+        value(&self.head, "ArrayTaskId")?.parse().ok()
+    }
+
+    /// What Slurm's commands take for this job and no other task of its array.
+    pub fn id(&self) -> String {
+        match value(&self.head, "ArrayJobId").zip(self.task()) {
+            Some((array, task)) => format!("{array}_{task}"),
+            None => value(&self.head, "JobId").unwrap_or_default().to_owned(),
+        }
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
-        value(&self.0, key)
+        value(&self.body, key)
     }
 
     pub fn number(&self, key: &str) -> Option<u64> {
         self.text(key)?.parse().ok()
     }
 
-    /// `restarts` is the count at which this allocation began. `grace` gives the partition's `GraceTime`.
-    pub fn fate(&self, restarts: u64, now: u64, grace: impl FnOnce() -> Option<u64>) -> Fate {
-        let state = self.text("JobState").unwrap_or_default();
-        let (end, preempted) = (self.number("EndTime"), self.number("PreemptTime"));
-        let until_end = |from: u64| Some(Duration::from_secs(end?.saturating_sub(from)));
-        let runs =
-            ["RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED"].contains(&state);
-        if self.number("Restarts") > Some(restarts) || state == "PENDING" || state.starts_with("REQUEUE") {
-            return Fate::Requeued;
-        }
-        match preempted {
-            // A gang-scheduled job is only suspended, and keeps its end.
-            Some(_) if runs && self.number("SuspendTime").is_none() => {
-                Fate::Preempted(until_end(now).unwrap_or_default())
-            }
-            _ if runs => {
-                let limit = self.number("StartTime").and_then(until_end);
-                Fate::Runs(until_end(now).zip(limit).filter(|_| self.text("TimeLimit") != Some("UNLIMITED")))
-            }
-            // A job that ends within its grace time was cancelled.
-            Some(at) => match (until_end(at).map(|lasted| lasted.as_secs()), grace()) {
-                (Some(..=2), Some(0)) => Fate::Preempted(Duration::ZERO),
-                (Some(lasted), Some(grace @ 1..)) if lasted >= grace => Fate::Preempted(Duration::ZERO),
-                _ => Fate::Ended,
-            },
-            None => Fate::Ended,
-        }
+    /// `None` if it has no limit. Slurm prints `[DAYS-]HH:MM:SS`.
+    pub fn time_limit(&self) -> Option<Duration> {
+        let parts = self.text("TimeLimit")?.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+        let seconds = parts.map(|(count, unit)| Some(count.parse::<u64>().ok()? * unit));
+        seconds.sum::<Option<u64>>().map(Duration::from_secs)
+    }
+
+    pub fn is_preemptible(&self) -> bool {
+        self.text("PreemptEligibleTime").is_some()
     }
 }
 
-/// The id of each step that was started from `host`, with the pid of its `srun`.
-pub fn steps_from<'a>(printed: &'a str, host: &'a str) -> impl Iterator<Item = (&'a str, u32)> {
+/// The value in the line `KEY = VALUE` of `scontrol show config`, without its unit.
+pub fn setting<'a>(printed: &'a str, key: &str) -> Option<&'a str> {
+    let mut settings = printed.lines().filter_map(|line| line.split_once('='));
+    settings.find(|(name, _)| name.trim() == key)?.1.split_whitespace().next()
+}
+
+/// The id of each step of `job` that was started from `host`, with the pid of its `srun`.
+pub fn steps_from<'a>(printed: &'a str, job: &'a str, host: &'a str) -> impl Iterator<Item = (&'a str, u32)> {
     let short = |name: &'a str| name.split('.').next();
     printed.split("\n\n").filter_map(move |record| {
         let (from, pid) =
             value(record.lines().find(|line| line.trim_start().starts_with("SrunHost"))?, "SrunHost:Pid")?
                 .rsplit_once(':')?;
         let pid = pid.parse().ok().filter(|&pid| pid > 0 && short(from) == short(host))?;
-        Some((value(record, "StepId")?, pid))
+        // `scancel` takes no part of a heterogeneous step, such as `7.0+1`, by itself.
+        let step = value(record, "StepId")?.split('+').next()?;
+        (step.split_once('.')?.0 == job).then_some((step, pid))
     })
 }
 
@@ -90,37 +99,39 @@ pub fn is_closed(state: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn fate(fields: &str, grace: u64) -> Fate {
-        let printed = format!(
-            "JobId=7 JobName=a JobState=PENDING\n   {fields}\n   Restarts=1 StartTime=1000 PreemptTime=None\n"
-        );
-        JobView::new(&printed).unwrap().fate(1, 1010, || Some(grace))
+    fn ids(records: &[&str], number: u32) -> Vec<String> {
+        let printed: String = records.iter().map(|head| format!("{head}\n   JobState=RUNNING\n\n")).collect();
+        JobView::components(&printed, number).unwrap_or_default().iter().map(JobView::id).collect()
     }
 
     #[test]
-    fn preemption_and_a_cancel_are_told_apart() {
-        let seconds = Duration::from_secs;
-        for (fields, grace, expected) in [
-            ("JobState=RUNNING EndTime=1060", 0, Fate::Runs(Some((seconds(50), seconds(60))))),
-            ("JobState=RUNNING EndTime=Unknown", 0, Fate::Runs(None)),
-            ("JobState=RUNNING TimeLimit=UNLIMITED EndTime=31537000", 0, Fate::Runs(None)),
-            ("JobState=COMPLETING EndTime=1009", 0, Fate::Ended),
-            ("JobState=COMPLETING Restarts=2 EndTime=Unknown", 0, Fate::Requeued),
-            ("JobState=RUNNING PreemptTime=1005 EndTime=1065", 60, Fate::Preempted(seconds(55))),
-            ("JobState=COMPLETING PreemptTime=1009 EndTime=1009", 0, Fate::Preempted(seconds(0))),
-            ("JobState=COMPLETING PreemptTime=940 EndTime=1009", 60, Fate::Preempted(seconds(0))),
-            ("JobState=COMPLETING PreemptTime=1000 EndTime=1009", 60, Fate::Ended),
-            // The grace time of a QOS, which the partition does not show.
-            ("JobState=COMPLETING PreemptTime=1000 EndTime=1009", 0, Fate::Ended),
-        ] {
-            assert_eq!(fate(fields, grace), expected, "{fields}");
-        }
+    fn a_job_is_its_own_record_and_its_components_but_no_other_task_of_its_array() {
+        let array =
+            ["JobId=8 ArrayJobId=7 ArrayTaskId=1 JobName=a", "JobId=7 ArrayJobId=7 ArrayTaskId=2 JobName=a"];
+        assert_eq!(ids(&array, 7), ["7_2"]);
+        assert_eq!(ids(&array, 8), ["7_1"]);
+        assert!(ids(&array, 9).is_empty());
+        let parts =
+            ["JobId=7 HetJobId=7 HetJobOffset=0 JobName=a", "JobId=8 HetJobId=7 HetJobOffset=1 JobName=a"];
+        assert_eq!(ids(&parts, 7), ["7", "8"]);
+        assert_eq!(ids(&["JobId=7 JobName=a ArrayJobId=3 ArrayTaskId=1"], 7), ["7"]);
     }
 
     #[test]
-    fn only_steps_from_this_host_are_listed() {
-        let printed = "StepId=7.batch UserId=0\n   SrunHost:Pid=(null):0\n\nStepId=7.0 Name=SrunHost:Pid=n1:1\n   SrunHost:Pid=n1:17\n\n\
-                       StepId=7.1 UserId=0\n   SrunHost:Pid=login:18\n\n";
-        assert_eq!(steps_from(printed, "n1.cluster").collect::<Vec<_>>(), [("7.0", 17)]);
+    fn only_this_jobs_steps_from_this_host_are_listed() {
+        let printed = "StepId=7_2.batch UserId=0\n   SrunHost:Pid=(null):0\n\n\
+                       StepId=7_2.0 Name=SrunHost:Pid=n1:1\n   SrunHost:Pid=n1:17\n\n\
+                       StepId=7_2.1 UserId=0\n   SrunHost:Pid=login:18\n\n\
+                       StepId=7_2.2+1 UserId=0\n   SrunHost:Pid=n1:19\n\n\
+                       StepId=7_1.0 UserId=0\n   SrunHost:Pid=n1:20\n\n";
+        let steps: Vec<_> = steps_from(printed, "7_2", "n1.cluster").collect();
+        assert_eq!(steps, [("7_2.0", 17), ("7_2.2", 19)]);
+    }
+
+    #[test]
+    fn a_setting_is_read_without_its_unit() {
+        let printed =
+            "Configuration data as of 5\nKillOnBadExit           = 0\nKillWait                = 30 sec\n";
+        assert_eq!([setting(printed, "KillWait"), setting(printed, "Kill")], [Some("30"), None]);
     }
 }

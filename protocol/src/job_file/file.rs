@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::written::{EXAMPLES, Written};
-use super::{Defaults, Format, IfIgnored, Job, resolve};
+use super::{Defaults, Format, IfIgnored, Job, Task, resolve};
 use crate::settings_file::{SettingsError, SettingsFile};
 
 pub struct JobFile {
@@ -13,6 +13,7 @@ pub struct JobFile {
     pub if_ignored: Option<String>,
     pub(super) path: Option<PathBuf>,
     pub(super) file: SettingsFile,
+    pub(super) task: Option<Task>,
 }
 
 impl JobFile {
@@ -31,7 +32,7 @@ impl JobFile {
 
     fn parse(path: Option<&Path>, file: SettingsFile) -> Result<Self, SettingsError> {
         let (written, if_ignored) = file.parse_apart_from("checkpoint", "if_ignored")?;
-        Ok(Self { written, if_ignored, path: path.map(Path::to_owned), file })
+        Ok(Self { written, if_ignored, path: path.map(Path::to_owned), file, task: None })
     }
 
     pub fn if_ignored(&self) -> Result<IfIgnored, SettingsError> {

@@ -3,6 +3,7 @@
 mod defaults;
 mod file;
 mod resolve;
+mod task;
 #[cfg(test)]
 mod tests;
 mod written;
@@ -15,6 +16,7 @@ use regex::bytes::Regex;
 
 pub use defaults::Defaults;
 pub use file::JobFile;
+pub use task::{TASK_PLACEHOLDER, Task};
 pub use written::{Paths, Written, WrittenCheckpoint, WrittenRequest};
 
 use crate::event::Allows;

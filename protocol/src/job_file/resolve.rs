@@ -9,7 +9,7 @@ use super::defaults::Defaults;
 use super::written::{Paths, Written, WrittenCheckpoint, WrittenProgress, WrittenRequest};
 use super::{
     Checkpoint, DUMP_PREFIX, Format, Interval, Job, JobFile, MAX_NAME_BYTES, PLACEHOLDER, Progress, Request,
-    RequestBy, Target,
+    RequestBy, Target, Task,
 };
 use crate::id::stable_hash;
 use crate::settings_file::{SettingsError, SettingsFile};
@@ -30,7 +30,7 @@ pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Re
     check_command("command", &written.command, file)?;
     job_file.if_ignored()?;
     if format == Format::Criu {
-        let folder = dump_folder(&mut written, file)?;
+        let folder = dump_folder(&mut written, job_file.task, file)?;
         defaults.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
         defaults.request = Some(Request { by: RequestBy::Dump(folder.into()), stops: false });
     }
@@ -58,6 +58,11 @@ pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Re
         .and_then(Path::file_stem)
         .or_else(|| Path::new(&written.command[0]).file_name());
     let name = written.name.unwrap_or_else(|| named_after.unwrap_or_default().to_string_lossy().into_owned());
+    let name = match job_file.task {
+        Some(task) if job_file.is_named() => task.distinguish(&name, "-"),
+        Some(Task(index)) => format!("{name}-{index}"),
+        None => name,
+    };
     if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
         return Err(file.fault("name", format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no NUL")));
     }
@@ -80,7 +85,7 @@ pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Re
 }
 
 /// Takes a CRIU job's `path`, which names a folder. A dump holds its command, so another command gets another folder.
-fn dump_folder(written: &mut Written, file: &SettingsFile) -> Result<String> {
+fn dump_folder(written: &mut Written, task: Option<Task>, file: &SettingsFile) -> Result<String> {
     let table = written.checkpoint.get_or_insert_default();
     let needless = [
         ("resume", written.resume.is_some()),
@@ -96,7 +101,8 @@ fn dump_folder(written: &mut Written, file: &SettingsFile) -> Result<String> {
         Some(Paths::One(path)) => Some(path.trim_end_matches('*').trim_end_matches('/').to_owned()),
         Some(Paths::Several(_)) => None,
         None => {
-            let identity = [written.name.as_slice(), &written.command].concat().join("\0");
+            let index = task.map(|Task(index)| index.to_string());
+            let identity = [written.name.as_slice(), &written.command, index.as_slice()].concat().join("\0");
             Some(format!(".relume/criu_{:08x}", stable_hash(identity.as_bytes()) >> 32))
         }
     };

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use relume_agent::applications::AdaptedJob;
-use relume_agent::runner;
+use relume_agent::{runner, slurm};
 use relume_protocol::job_file::{JobFile, Paths, Written, WrittenCheckpoint, WrittenRequest};
+
+use super::task;
 
 #[derive(clap::Args)]
 pub struct JobChoice {
@@ -24,14 +26,19 @@ pub struct JobChoice {
 impl JobChoice {
     /// The job, and its state folder.
     pub fn load(self) -> anyhow::Result<(AdaptedJob, PathBuf)> {
-        let mut file = JobFile::read(self.job_file.as_deref())?;
+        let array_task = slurm::array_task();
+        let mut file = JobFile::read(self.job_file.map(|path| task::fill(array_task, path)).as_deref())?;
         if !self.command.is_empty() {
             file.written.command = self.command;
         }
         set(&mut file.if_ignored, self.flags.if_ignored.clone());
         self.flags.apply(&mut file.written);
+        if let Some(array_task) = array_task {
+            file.assign(array_task);
+        }
         let adapted = AdaptedJob::new(file, None)?;
-        let state = self.state_dir.unwrap_or_else(|| runner::state_folder(&adapted));
+        let state = self.state_dir.map(|given| task::own_state_folder(array_task, given));
+        let state = state.unwrap_or_else(|| runner::state_folder(&adapted));
         let workspace = std::path::absolute(state.join(runner::WORKSPACE))?;
         Ok((adapted.in_workspace(workspace)?, state))
     }

@@ -5,6 +5,7 @@ mod detach;
 mod flags;
 pub mod plan;
 mod slurm;
+mod task;
 
 use std::fs::OpenOptions;
 use std::net::TcpListener;
@@ -31,6 +32,7 @@ use crate::witness::Witness;
 use crate::{local_jobs, narrate};
 pub use flags::JobChoice;
 use slurm::Batch;
+use task::PathClaim;
 
 /// A job's own history lies on its owner's quota.
 const HISTORY_BYTES: u64 = 256 << 20;
@@ -83,7 +85,9 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut adapted, state) = args.job.load()?;
     let model = args.model.load()?;
-    let begin = match args.from {
+    let for_this_task = |path| task::fill(adapted.file.task(), path);
+    let events = args.events.map(for_this_task);
+    let begin = match args.from.map(for_this_task) {
         Some(path) => Begin::From(from_here(&path).unwrap_or(path)),
         None if args.fresh => Begin::Fresh,
         None => Begin::Resume,
@@ -100,7 +104,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         file.with_context(|| Wrong(format!("cannot open {path:?} for --events")))
     };
     let (mut witness, folder) =
-        (Witness::new(args.events.as_deref().map(open).transpose()?), adapted.job.folder.clone());
+        (Witness::new(events.as_deref().map(open).transpose()?), adapted.job.folder.clone());
     let listener =
         args.listen.as_deref().map(|address| super::collector::listen(address, "http")).transpose()?;
     let batch = Batch::find(&mut adapted.job, &state);
@@ -108,7 +112,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         narrate::say("the job has succeeded in an earlier allocation of this Slurm job");
         return Ok(ExitCode::SUCCESS);
     }
-    let begin = if batch.is_rerun { Begin::Resume } else { begin };
+    let claim = PathClaim::take(&adapted, &state)?;
+    let begin = match begin {
+        _ if batch.is_rerun => Begin::Resume,
+        Begin::Resume if claim.finds_only_others => Begin::Fresh,
+        begin => begin,
+    };
 
     let plan = plan::describe(&adapted);
     let runner = Runner::open(adapted, &state, &begin)?.within(batch.allocation);

@@ -7,7 +7,7 @@ use relume_protocol::units::{size, span};
 
 pub fn describe(adapted: &AdaptedJob) -> Vec<String> {
     let job = &adapted.job;
-    let mut lines = Vec::new();
+    let mut lines = Vec::from_iter(super::task::describe(adapted));
     match &job.checkpoint {
         Some(checkpoint) => {
             let paths = if checkpoint.paths.is_empty() {

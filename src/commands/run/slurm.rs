@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use relume_agent::runner::journal;
-use relume_agent::slurm::Allocation;
+use relume_agent::slurm::{Allocation, BatchScript};
 use relume_protocol::event::Outcome;
 use relume_protocol::job_file::Job;
 
@@ -39,7 +39,14 @@ impl Batch {
                 if allocation.nodes == 1 { "" } else { "s" },
             ));
         }
-        let is_rerun = allocation.restarts > 0 && journal::peek(state).slurm_job == Some(allocation.number);
+        if job.checkpoint.is_some() && BatchScript::find().is_some_and(|script| !script.traps_term()) {
+            notes.push(
+                "Slurm's TERM would end the batch script, and the job with it, before any save; write `exec` before \
+                 `relume run`, or `trap : TERM` above it"
+                    .into(),
+            );
+        }
+        let is_rerun = allocation.restarts() > 0 && journal::peek(state).slurm_job == Some(allocation.number);
         let deadline = Instant::now() + LOCK_LINGERS;
         while is_rerun
             && journal::inspect(state).is_ok_and(|(_, is_live)| is_live)

@@ -6,8 +6,8 @@ pub(crate) mod cp2k;
 pub(crate) mod criu;
 pub(crate) mod gromacs;
 mod huggingface;
-pub(crate) mod openfoam;
 pub(crate) mod lammps;
+pub(crate) mod openfoam;
 mod orbax;
 mod pickle;
 #[cfg(test)]

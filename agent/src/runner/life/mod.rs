@@ -24,6 +24,7 @@ mod requeue;
 mod restart;
 mod resuming;
 mod saves;
+mod slurm_term;
 #[cfg(test)]
 mod tests;
 
@@ -47,6 +48,7 @@ pub use moving::Placed;
 use requeue::Term;
 pub use requeue::{Batch, REQUEUED_STATUS};
 use saves::Saves;
+pub use slurm_term::Reached;
 
 /// How often an ending attempt's processes are counted.
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
@@ -124,6 +126,12 @@ pub enum Input {
     /// The controller's choice for this attempt.
     Cadence(Cadence, u32),
     Slurm(Fate),
+    SlurmSilent,
+    /// A TERM has come inside a Slurm job. If it is Slurm's, KILL follows after `kill_wait`.
+    Terminated {
+        reached: Reached,
+        kill_wait: Duration,
+    },
     /// Why the job cannot leave its node, for the order that comes next.
     Vetted(Option<String>),
     Requeued(Result<(), String>),
@@ -168,6 +176,15 @@ pub enum Effect {
     Requeue {
         leaving: Option<NodeName>,
     },
+    /// Put in the journal what the next allocation must know.
+    HandOn {
+        futile: u32,
+        save_ms: Option<u64>,
+    },
+    /// Answer with [`Input::Slurm`] or [`Input::SlurmSilent`].
+    ConsultSlurm,
+    /// Slurm sends TERM to the tasks of this attempt's steps, so leave them out of any other.
+    SpareTasksTerm,
     /// To the command's process group, as a terminal would send it.
     SignalGroup(i32),
     /// To the job's processes outside that group.
@@ -350,6 +367,8 @@ impl Life {
             Input::Cadence(cadence, attempt) if attempt == self.attempt_number => self.saves.follow(&cadence),
             Input::Cadence(..) => {}
             Input::Slurm(fate) => self.heard_from_slurm(now, fate),
+            Input::SlurmSilent => self.term.consulted(now),
+            Input::Terminated { reached, kill_wait } => self.terminated(now, reached, kill_wait),
             Input::Vetted(objection) => self.term.objection = objection,
             Input::Requeued(result) => self.requeued(now, result),
             // It was meant for an earlier `relume run`, which was killed before it came.

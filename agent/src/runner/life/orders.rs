@@ -188,7 +188,7 @@ impl Life {
     }
 
     /// Asks for a save, unless one is asked for already. A job that cannot be asked saves in its own time.
-    fn await_save(&mut self, now: Duration, within: Duration, action: Option<Action>) {
+    pub(super) fn await_save(&mut self, now: Duration, within: Duration, action: Option<Action>) {
         // CRIU can end the job at the very moment of its save.
         let ends = action.as_ref().is_some_and(|action| action.action != ActionKind::Checkpoint);
         let request =
@@ -253,7 +253,7 @@ impl Life {
         match (save.action, withheld) {
             (Some(action), Some(reason)) => self.record(What::withheld(action, reason, cause)),
             (Some(action), None) => self.record(What::finished(action, Outcome::Failed, cause)),
-            (None, _) => self.effects.push(Effect::Warn(format!("a periodic save failed: {cause}"))),
+            (None, _) => self.effects.push(Effect::Warn(format!("a request to save failed: {cause}"))),
         }
     }
 

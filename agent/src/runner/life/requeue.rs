@@ -2,6 +2,8 @@
 //!
 //! Three moments precede the end: the job is asked to save, then it is stopped whether it has saved or not, and last it
 //! is requeued whatever its state. A restart that falls after the first of them is a requeue, as is a migration.
+//!
+//! A suspension stops the runner along with the job, and moves the end. So Slurm is asked again before each moment.
 
 use std::time::Duration;
 
@@ -18,6 +20,8 @@ const MARGIN: Duration = Duration::from_secs(120);
 /// For a save that has never been timed, unless that is over a quarter of the limit.
 const UNMEASURED_SAVE: Duration = Duration::from_secs(900);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// What Slurm has said of the time limit is acted on for this long.
+const ANSWER_HOLDS: Duration = Duration::from_secs(3);
 
 /// The Slurm job that the runner is in.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +37,15 @@ pub struct Batch {
 /// What is known of this allocation.
 #[derive(Default)]
 pub struct Term {
-    fate: Option<Fate>,
+    pub fate: Option<Fate>,
+    /// When Slurm last answered, or failed to.
+    consulted_at: Duration,
+    /// An [`Effect::ConsultSlurm`] has not been answered.
+    is_consulting: bool,
+    /// Set once Slurm's TERM has come.
+    pub halfway_to_kill: Option<Duration>,
+    /// That TERM is passed on when the save that is awaited is over.
+    pub is_saving_last: bool,
     /// When it ends, and its whole length.
     end: Option<(Duration, Duration)>,
     retry_at: Duration,
@@ -46,6 +58,22 @@ pub struct Term {
     pub first_step: Option<u64>,
     /// Why the migration that is ordered next cannot be.
     pub objection: Option<String>,
+}
+
+impl Term {
+    pub(super) fn consulted(&mut self, now: Duration) {
+        self.consulted_at = now;
+        self.is_consulting = false;
+    }
+}
+
+/// What the nearing end calls for.
+enum Due {
+    Save,
+    Stop,
+    /// The pause before a restart is cut short.
+    Claim,
+    Requeue,
 }
 
 struct Moments {
@@ -66,12 +94,14 @@ impl Life {
     }
 
     pub(super) fn is_allocation_over(&self) -> bool {
-        matches!(self.term.fate, Some(Fate::Requeued | Fate::Ended))
+        matches!(self.term.fate, Some(Fate::Requeued | Fate::TimedOut | Fate::Ended))
     }
 
     fn moments(&self) -> Option<Moments> {
         let (end, limit) = self.term.end.filter(|_| self.may_requeue() && !self.is_allocation_over())?;
-        let margin = (limit / 6).min(MARGIN);
+        // A grace time is short, and TERM may be the only way to have a job save that cannot be asked.
+        let needs_term_early = self.is_preempted() && self.settings.job.request().is_none();
+        let margin = (limit / if needs_term_early { 2 } else { 6 }).min(MARGIN);
         let lead = match (self.save_time(), self.settings.job.request()) {
             (Some(save), Some(_)) => 3 * save + margin / 2,
             // It saves in its own time, so its next save is waited for.
@@ -85,15 +115,21 @@ impl Life {
     }
 
     pub(super) fn heard_from_slurm(&mut self, now: Duration, fate: Fate) {
+        self.term.consulted(now);
         if self.term.fate == Some(Fate::Requeued) {
             return;
         }
         let was_preempted = matches!(self.term.fate.replace(fate), Some(Fate::Preempted(_)));
+        // Steps get TERM at the start of a grace time too.
+        if fate.is_ending() || matches!(fate, Fate::Preempted(_)) {
+            self.effects.push(Effect::SpareTasksTerm);
+        }
         match fate {
             Fate::Runs(time) => self.term.end = time.map(|(left, limit)| (now + left, limit)),
-            Fate::Preempted(_) if was_preempted => {}
+            Fate::Suspended => self.term.end = None,
+            Fate::Preempted(_) if was_preempted && !fate.is_ending() => {}
             Fate::Preempted(left) => (self.term.end, self.term.retry_at) = (Some((now + left, left)), now),
-            Fate::Requeued | Fate::Ended => {
+            Fate::Requeued | Fate::TimedOut | Fate::Ended => {
                 self.term.is_asking = false;
                 if matches!(self.stage, Stage::Waiting { .. } | Stage::Requeueing) {
                     self.conclude();
@@ -103,26 +139,46 @@ impl Life {
     }
 
     pub(super) fn tend_term(&mut self, now: Duration, is_saving: bool) {
+        self.tend_last_save(now);
         let Some(at) = self.moments().filter(|at| now >= at.save && !self.term.is_asking) else { return };
-        let is_free = self.stage == Stage::Running && self.restart.is_none();
-        let awaits_restart = self.save.as_ref().and_then(|save| save.action.as_ref()).is_some();
-        let may_ask = now >= self.term.retry_at;
-        match self.stage {
-            Stage::Waiting { .. } => self.claim(),
-            // A job that Slurm is already ending has until KILL to finish its save.
-            _ if self.cancelled_by.is_some() && now < at.end + self.settings.job.stop_timeout / 2 => {}
-            _ if self.cancelled_by.is_some() && !self.is_preempted() => {}
-            _ if now >= at.last && may_ask => self.requeue(),
-            _ if is_free && now >= at.stop && !is_saving && may_ask => {
-                self.term.retry_at = now + RETRY_AFTER;
-                self.begin_to_leave(now, at.end, None);
+        let Some(due) = self.due(now, &at, is_saving) else { return };
+        if !self.is_preempted() && now > self.term.consulted_at + ANSWER_HOLDS {
+            if !std::mem::replace(&mut self.term.is_consulting, true) {
+                self.effects.push(Effect::ConsultSlurm);
             }
-            _ if is_free && now + RETRY_AFTER / 2 < at.stop && !awaits_restart && may_ask => {
+            return;
+        }
+        match due {
+            Due::Save => {
                 // A job that has no handler yet is asked again.
                 self.term.retry_at = now + RETRY_AFTER.max((at.stop - now) / 2);
                 self.begin_to_leave(now, at.end, Some(at.stop - now));
             }
-            _ => {}
+            Due::Stop => {
+                self.term.retry_at = now + RETRY_AFTER;
+                self.begin_to_leave(now, at.end, None);
+            }
+            Due::Claim => self.claim(),
+            Due::Requeue => self.requeue(),
+        }
+    }
+
+    fn due(&self, now: Duration, at: &Moments, is_saving: bool) -> Option<Due> {
+        let is_free = self.stage == Stage::Running && self.restart.is_none() && self.cancelled_by.is_none();
+        let awaits_restart = self.save.as_ref().is_some_and(|save| save.action.is_some());
+        // A job that Slurm is ending is left to save, but must be requeued before the runner is killed with it.
+        let is_left_to_end = match self.term.halfway_to_kill {
+            Some(halfway) => now < halfway,
+            None => self.term.fate.is_some_and(Fate::is_ending),
+        };
+        match self.stage {
+            Stage::Waiting { .. } => Some(Due::Claim),
+            _ if is_left_to_end || now < self.term.retry_at => None,
+            _ if self.cancelled_by.is_some() && !self.is_preempted() => None,
+            _ if now >= at.last => Some(Due::Requeue),
+            _ if is_free && now >= at.stop && !is_saving => Some(Due::Stop),
+            _ if is_free && now + RETRY_AFTER / 2 < at.stop && !awaits_restart => Some(Due::Save),
+            _ => None,
         }
     }
 
@@ -148,7 +204,7 @@ impl Life {
         let before = self.settings.batch.as_ref().map_or(0, |batch| batch.futile);
         match self.term.fate {
             _ if self.term.has_saved && (step.is_none() || step > self.term.first_step) => 0,
-            Some(Fate::Runs(_)) | None => before + 1,
+            Some(Fate::Runs(_) | Fate::Suspended) | None => before + 1,
             _ => before,
         }
     }
@@ -164,6 +220,9 @@ impl Life {
             return;
         } else if self.futile() <= limit {
             self.term.is_asking = true;
+            if self.is_between_attempts() {
+                self.effects.push(Effect::HandOn { futile: self.futile(), save_ms: self.save_ms() });
+            }
             let leaving = self.restart.as_ref().and_then(|action| action.exclude.clone());
             return self.effects.push(Effect::Requeue { leaving });
         }
@@ -179,7 +238,7 @@ impl Life {
         let Err(cause) = result else {
             let futile = self.futile();
             self.settings.batch.iter_mut().for_each(|batch| batch.futile = futile);
-            let action = self.restart.take().or_else(|| self.save.take()?.action);
+            let action = self.restart.take().or_else(|| self.save.as_mut()?.action.take());
             let detail = action.as_ref().map_or("its allocation ends", |action| &action.detail).to_owned();
             if let Some(action) = action {
                 self.record(What::finished(action, Outcome::Succeeded, "Slurm has the job in its queue"));
@@ -201,6 +260,10 @@ impl Life {
         }
     }
 
+    fn save_ms(&self) -> Option<u64> {
+        self.save_time().map(|time| time.as_millis() as u64)
+    }
+
     /// Ends the run without ending the job, if Slurm will start it again.
     pub(super) fn leave_to_slurm(&mut self) -> bool {
         let is_requeued = self.term.fate == Some(Fate::Requeued) && !self.is_cancel_meant;
@@ -213,7 +276,7 @@ impl Life {
             None => ("it was preempted, or someone else requeued it".into(), self.futile()),
         };
         self.drop_actions(Outcome::Cancelled, "the job was requeued first");
-        let save_ms = self.save_time().map(|time| time.as_millis() as u64);
+        let save_ms = self.save_ms();
         self.last_word = Some((What::JobRequeued { slurm_job, detail, futile, save_ms }, REQUEUED_STATUS));
         self.closed();
         true
