@@ -31,7 +31,7 @@ impl Folder {
             settle: Duration::from_secs(1),
             save_within: Duration::from_secs(600),
         };
-        let tracker = Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[]);
+        let tracker = Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[], Ownership::default());
         Self { root, spec, tracker, now: Duration::ZERO }
     }
 
@@ -51,7 +51,7 @@ impl Folder {
             self.root.path().join(name).metadata().map(|file| (file.dev(), file.ino())).unwrap()
         };
         let written: HashSet<FileId> = open.iter().map(id).collect();
-        self.tracker.poll(self.now, || written).unwrap()
+        self.tracker.poll(self.now, || Writes { open: written, bytes: None }).unwrap()
     }
 
     fn save(&mut self, name: &str, bytes: impl AsRef<[u8]>) {
@@ -74,7 +74,7 @@ impl Folder {
         let standing =
             |report| if let Report::Standing(set, standing) = report { Some((set, standing)) } else { None };
         let past: Vec<_> = self.tracker.take_reports().into_iter().filter_map(standing).collect();
-        self.tracker = Tracker::new(&self.spec, self.root.path(), &self.root.path().join(".relume"), &past);
+        self.tracker = Tracker::new(&self.spec, self.root.path(), &self.root.path().join(".relume"), &past, Ownership::default());
     }
 
     fn rejections(&mut self) -> Vec<String> {
@@ -182,7 +182,7 @@ fn a_step_needs_a_file_from_every_rank() {
 fn once_a_job_announces_its_checkpoints_no_other_counts() {
     let mut folder = Folder::new(Format::Files, "s.*");
     folder.write("elsewhere/first/part", "data");
-    folder.tracker.announce(Path::new("elsewhere/first"));
+    folder.tracker.announce(Path::new("elsewhere/first"), None);
     folder.look(&[]);
     folder.write("s.2", "data");
     assert!((0..3).all(|_| folder.look(&[])));

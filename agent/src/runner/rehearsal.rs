@@ -6,7 +6,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use relume_protocol::command::{Confirmed, FromAgent, FromRunner, Wish};
-use relume_protocol::event::{ActionKind, Event, Outcome, What, json_line, words};
+use relume_protocol::event::{ActionKind, Event, Outcome, ResumeVerdict, What, json_line, words};
 use relume_protocol::id::{self, ActionId};
 use relume_protocol::job_file::Job;
 use relume_protocol::sample::JobSample;
@@ -20,6 +20,8 @@ const INTERVAL: Duration = Duration::from_millis(50);
 /// A job that starts over must not get as far as the save before its first step is seen.
 const WARM_STEPS: u32 = 4;
 const WARM_FOR: Duration = Duration::from_secs(2);
+/// A job whose output is buffered shows its progress by this many saves.
+const WARM_SAVES: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Verdict {
@@ -50,6 +52,10 @@ enum Stage {
     Resumed {
         attempt: u32,
     },
+    /// The resume has been checked. The attempt's next status has the step that it had reached.
+    Checked {
+        attempt: u32,
+    },
     Over,
 }
 
@@ -62,6 +68,7 @@ struct Rehearsal {
     /// When the attempt first made progress, and how often it has been seen to.
     progress: Option<(Duration, u32)>,
     last: (Option<u64>, u64),
+    saves: u32,
     verdict: Verdict,
 }
 
@@ -74,21 +81,29 @@ impl Rehearsal {
             pid: 0,
             progress: None,
             last: (None, 0),
+            saves: 0,
             verdict: Verdict::default(),
         }
     }
 
+    /// The verdict of the resume's check stands, once there is one.
     fn conclude(&mut self, carried_on: Option<bool>, detail: String) -> Option<Cue> {
-        (std::mem::replace(&mut self.stage, Stage::Over) != Stage::Over).then(|| {
-            (self.verdict.carried_on, self.verdict.detail) = (carried_on, detail);
-            Cue::End
-        })
+        match std::mem::replace(&mut self.stage, Stage::Over) {
+            Stage::Over => return None,
+            Stage::Checked { .. } => {}
+            _ => self.verdict = Verdict { carried_on, detail, ..self.verdict.clone() },
+        }
+        Some(Cue::End)
     }
 
     fn see_status(&mut self, now: Duration, job: &JobSample) -> Option<Cue> {
         match self.stage {
             Stage::Warming => self.warm(now, job),
-            Stage::Resumed { attempt } if attempt == job.attempt => self.judge(job),
+            Stage::Checked { attempt } if attempt == job.attempt => {
+                self.verdict.step_after_resume = job.step;
+                self.stage = Stage::Over;
+                Some(Cue::End)
+            }
             _ => None,
         }
     }
@@ -115,34 +130,41 @@ impl Rehearsal {
         self.stops.map(|_| Cue::Save)
     }
 
-    fn judge(&mut self, job: &JobSample) -> Option<Cue> {
-        let Some((first, saved)) =
-            self.verdict.first_step.zip(self.verdict.step_at_save).filter(|(first, saved)| first < saved)
-        else {
-            let detail =
-                "it resumed, but shows no rising step count to tell from where; give progress.pattern";
-            return (job.advances > 0).then(|| self.conclude(None, detail.into()))?;
-        };
-        // A progress bar shows 0 before it skips ahead.
-        let step = job.step.filter(|&step| step > 0)?;
-        self.verdict.step_after_resume = Some(step);
-        if step > first.midpoint(saved) {
-            self.conclude(
-                Some(true),
-                format!("it had passed step {saved} when it saved, and carried on at step {step}"),
-            )
-        } else {
-            let remedy = "check resume_args, or have the job read RELUME_CHECKPOINT";
-            self.conclude(
+    fn resume_checked(&mut self, verdict: ResumeVerdict, evidence: &str) {
+        (self.verdict.carried_on, self.verdict.detail) = match verdict {
+            ResumeVerdict::Resumed => (Some(true), evidence.to_owned()),
+            ResumeVerdict::Ignored => (
                 Some(false),
-                format!("it had passed step {saved} when it saved, and began again at step {step}; {remedy}"),
-            )
-        }
+                format!(
+                    "{evidence}; check resume_args, have the job read RELUME_CHECKPOINT, or try format = \"auto\""
+                ),
+            ),
+            ResumeVerdict::Unknown => (None, format!("{evidence}; progress.pattern would show its steps")),
+        };
     }
 
     fn see_event(&mut self, now: Duration, event: &Event) -> Option<Cue> {
         match (&event.what, self.stage) {
             (What::AttemptStarted { pid, .. }, Stage::Warming) => self.pid = *pid,
+            (What::CheckpointCompleted { step, .. }, Stage::Warming) if self.last.0.is_none() => {
+                self.saves += 1;
+                if self.saves >= WARM_SAVES {
+                    self.verdict.step_at_save = *step;
+                    self.stage = Stage::Killed;
+                    return Some(Cue::Kill(self.pid));
+                }
+            }
+            (What::ResumeChecked { verdict, evidence }, Stage::Resumed { attempt }) => {
+                self.resume_checked(*verdict, evidence);
+                self.stage = Stage::Checked { attempt };
+            }
+            // An attempt that fails before it has shown where it is has not resumed.
+            (What::ActionFinished { outcome: Outcome::Failed, .. }, Stage::Checked { .. })
+                if self.verdict.carried_on.is_none() =>
+            {
+                self.verdict.carried_on = Some(false);
+                self.verdict.detail = "its second attempt failed before it had shown where it was".into();
+            }
             (What::CheckpointCompleted { .. }, Stage::Saving { counts_from }) if now >= counts_from => {
                 self.stage = Stage::Killed;
                 return (self.stops != Some(true)).then_some(Cue::Kill(self.pid));
@@ -188,7 +210,7 @@ impl Rehearsal {
         match self.stage {
             Stage::Warming => "before it had shown enough progress",
             Stage::Saving { .. } => "before a checkpoint was whole",
-            _ => "before it showed a step after resuming",
+            _ => "before it had shown where it went on",
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 use relume_agent::runner::journal::{self, JournalError};
 use relume_protocol::event::What;
+use rustix::fs::{FileType, Stat};
 
 use crate::daemon::Wrong;
 use crate::narrate;
@@ -29,9 +30,12 @@ pub fn start(state: &Path) -> anyhow::Result<ExitCode> {
     let begin = output.metadata()?.len();
     let mut args: Vec<OsString> = std::env::args_os().skip(1).collect();
     args.insert(1, "--detached".into());
+    // A terminal or a pipe would tie the job to this session.
+    let is_file = |stat: Stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
+    let input = if rustix::fs::fstat(std::io::stdin()).is_ok_and(is_file) { Stdio::inherit() } else { Stdio::null() };
     let mut runner = Command::new(std::env::current_exe()?)
         .args(args)
-        .stdin(Stdio::null())
+        .stdin(input)
         .stdout(output.try_clone()?)
         .stderr(output.try_clone()?)
         .spawn()?;

@@ -49,7 +49,7 @@ impl Saved {
 
     fn resume(&self) -> Option<crate::checkpoint::Resume> {
         let tracker =
-            Tracker::new(self.job.checkpoint.as_ref().unwrap(), &self.job.folder, &self.path(".relume"), &[]);
+            Tracker::new(self.job.checkpoint.as_ref().unwrap(), &self.job.folder, &self.path(".relume"), &[], Default::default());
         tracker.survey(Ending::Abrupt).unwrap().1.resume
     }
 
@@ -146,4 +146,30 @@ fn an_orbax_folder_with_a_temporary_name_is_whole_only_with_its_mark() {
     assert!(saved.chosen().is_some());
     std::fs::remove_file(saved.path("checkpoints/7.orbax-checkpoint-tmp-3/commit_success.txt")).unwrap();
     assert_eq!(saved.chosen(), None);
+}
+
+#[test]
+fn pythons_words_for_numbers_that_json_lacks_do_not_tear_a_trainers_state() {
+    let saved = Saved::new(Format::HuggingFace, "out");
+    let state = "{\n  \"global_step\": 7,\n  \"losses\": [\n    NaN,\n    -Infinity,\n    NaN\n  ],\n  \"best\": NaN\n}\n";
+    saved.rewrite(&saved.path("out/checkpoint-7/trainer_state.json"), state.as_bytes());
+    assert_eq!(saved.chosen().unwrap(), "out/checkpoint-7");
+}
+
+#[test]
+fn a_dcp_folder_may_have_metadata_for_each_rank() {
+    let saved = Saved::new(Format::TorchDcp, "checkpoints");
+    saved.rename("checkpoints/step-7/.metadata", "checkpoints/step-7/__0.metadata");
+    assert_eq!(saved.chosen().unwrap(), "checkpoints/step-7");
+    saved.rename("checkpoints/step-7/__0.metadata", "checkpoints/step-7/__1.metadata");
+    assert_eq!(saved.chosen(), None);
+}
+
+#[test]
+fn a_copy_of_a_dcp_folder_is_whole_though_its_metadata_was_copied_first() {
+    let saved = Saved::new(Format::TorchDcp, "original");
+    let copy = "mkdir -p checkpoints/step-7; cd original/step-7
+        for file in .metadata __0_0.distcp __0_1.distcp; do cp $file ../../checkpoints/step-7; sleep 0.02; done";
+    assert!(Command::new("sh").args(["-ec", copy]).current_dir(saved.path("")).status().unwrap().success());
+    assert_eq!(saved.chosen().unwrap(), "checkpoints/step-7");
 }

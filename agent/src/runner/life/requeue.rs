@@ -203,7 +203,7 @@ impl Life {
         let step = self.resume.as_ref().and_then(|resume| resume.step).filter(|_| self.is_between_attempts());
         let before = self.settings.batch.as_ref().map_or(0, |batch| batch.futile);
         match self.term.fate {
-            _ if self.term.has_saved && (step.is_none() || step > self.term.first_step) => 0,
+            _ if self.term.has_saved && (step.is_none() || step != self.term.first_step) => 0,
             Some(Fate::Runs(_) | Fate::Suspended) | None => before + 1,
             _ => before,
         }
