@@ -212,6 +212,9 @@ impl Runner {
             | Effect::DeferCopy(_)
             | Effect::TrustSaves
             | Effect::Requeue { .. }
+            | Effect::HandOn { .. }
+            | Effect::ConsultSlurm
+            | Effect::SpareTasksTerm
             | Effect::Warn(_) => {}
         }
     }
