@@ -15,7 +15,7 @@ fn wrong_input_is_named_exits_two_and_starts_nothing() {
     let cases = [
         (
             "run job.toml",
-            "job.toml, line 4, key `checkpoint.format`: \"lamps\" is not one of files, lammps, gromacs, torch, torch-dcp, huggingface, orbax, criu\n  Write it like",
+            "job.toml, line 4, key `checkpoint.format`: \"lamps\" is not one of files, lammps, gromacs, torch, torch-dcp, huggingface, orbax, criu, lightning, openmm, openfoam, cp2k, auto\n  Write it like",
         ),
         ("run absent.toml", "absent.toml"),
         ("run --memory-limit 12 -- touch started", "`memory_limit`: \"12\" is not a size"),

@@ -95,7 +95,7 @@ fn lammps_with_thermo_style_multi_is_not_taken_for_hung() {
         "in.multi",
         "lattice fcc 0.8\nregion box block 0 6 0 6 0 6\ncreate_box 1 box\ncreate_atoms 1 box\nmass 1 1\n\
          velocity all create 1.5 1\npair_style lj/cut 2.5\npair_coeff * * 1 1\nfix 1 all nve\n\
-         variable from index none\nif \"'${from}' == 'never'\" then quit\n\
+         variable from index none\nprint ${from}\n\
          thermo_style multi\nthermo 10\nthermo_modify flush yes\nrun 100000000\n",
     );
     scene.write(

@@ -43,7 +43,7 @@ fn a_resume_that_was_seen_succeeds_and_counts_as_saved_work() {
     scene.job(&script(LOADS, "step"), SETTINGS);
     assert_eq!(run_and_kill(&scene).0, Some(0));
     assert_eq!(verdicts_and_outcomes(&scene), [["resumed"], ["succeeded"]]);
-    assert!(report(&scene)["saved_seconds"].as_f64().unwrap() > 0.0);
+    assert!(report(&scene)["story"]["job"]["saved_seconds"].as_f64().unwrap() > 0.0);
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn a_script_that_ignores_its_checkpoint_is_stopped_before_it_overwrites_it() {
     assert_eq!((status, scene.read("state").as_str()), (Some(1), "30\n"));
     assert_eq!(verdicts_and_outcomes(&scene), [["ignored"], ["failed"]]);
     assert!(run.log().contains("RELUME_CHECKPOINT"));
-    assert_eq!(report(&scene)["saved_seconds"], 0.0);
+    assert_eq!(report(&scene)["story"]["job"]["saved_seconds"], 0.0);
 }
 
 #[test]

@@ -170,5 +170,5 @@ fn a_script_that_might_not_resume_is_refused_before_it_starts() {
     }
     // A script that passes its arguments on gets `-cpi` there, as the format always gave it.
     scene.write("job.sh", "exec gmx mdrun \"$@\"\n");
-    assert!(scene.stdout("run --check --format gromacs -- sh job.sh").contains("job.sh -cpi"));
+    assert!(scene.stdout("run --check --format gromacs -- sh job.sh").contains("adds -cpi"));
 }

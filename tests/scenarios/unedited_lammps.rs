@@ -50,12 +50,16 @@ print done append story
 /// A scene with this script in `in.x`, and the results of an undisturbed `command` in `plain`.
 fn scene_with(script: &str, command: &str) -> Scene {
     let scene = Scene::new();
+    write_and_run_plain(&scene, script, command);
+    scene
+}
+
+fn write_and_run_plain(scene: &Scene, script: &str, command: &str) {
     for folder in [".", "plain"] {
         scene.write(&format!("{folder}/liquid.in"), &format!("{LIQUID}{GATES}"));
         scene.write(&format!("{folder}/in.x"), &format!("{script}{END}"));
     }
     scene.shell(&format!("cd plain; {command}"));
-    scene
 }
 
 fn close_gate(scene: &Scene, step: u64) {
@@ -136,6 +140,25 @@ fn a_script_on_standard_input_resumes() {
         assert!((300..500).contains(&kill_at_gate(&scene, 1, 500)));
         assert_eq!(run.status(), Some(0));
         assert_as_undisturbed(&scene, &["final"]);
+    }
+}
+
+#[test]
+#[ignore = "needs LAMMPS: run tests/services/run.sh"]
+fn the_simulated_time_goes_on_also_in_a_script_that_begins_with_a_restart_file() {
+    let earlier = format!("{LIQUID}fix 1 all nve\nrun 100\nwrite_restart start\n");
+    for beginning in ["include liquid.in", &format!("read_restart ../start\n{GATES}thermo 50")] {
+        let scene = Scene::new();
+        scene.write("earlier.in", &earlier);
+        scene.shell("lmp -in earlier.in");
+        let beginning = beginning.replace("../start", scene.path("start").to_str().unwrap());
+        let rest = "fix 1 all nve\nfix 2 all print 100 '$(time:%.6f)' file times screen no\nrun 700\ntimestep 0.002\nrun 200\n";
+        write_and_run_plain(&scene, &format!("{beginning}\n{rest}"), "lmp -in in.x");
+        close_gate(&scene, 500);
+        let mut run = scene.start("run", RELUME, &format!("{RUN} lmp -in in.x"));
+        kill_at_gate(&scene, 1, 500);
+        assert_eq!(run.status(), Some(0));
+        assert_as_undisturbed(&scene, &["times"]);
     }
 }
 

@@ -19,7 +19,7 @@ fi
 
 if [ ! -x "$cache/bin/python-for-openmm" ]; then
     rm -rf "$cache/openmm"
-    micromamba create -y -q -p "$cache/openmm" --override-channels -c conda-forge python pip
+    micromamba create -y -q -p "$cache/openmm" --override-channels -c conda-forge python=3.12 pip
     # conda-forge's OpenMM would bring CUDA's libraries with it.
     "$cache/openmm/bin/python" -m pip install -q --root-user-action ignore openmm
     mkdir -p "$cache/bin"

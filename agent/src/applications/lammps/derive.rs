@@ -40,23 +40,19 @@ pub fn resuming(plan: &Plan, workspace: &str, resume: &Resume) -> Result<Vec<Str
         script.files.extend(writers.map(|writer| (writer.at, quoted(&format!("{workspace}/{part}")))));
     }
     script.renames_elapsed = state::elapsed_is_elaplong(plan);
-    script.corrects_time = has_own_time(plan, at);
+    script.corrects_time = uses_time(plan);
     script.restore(at, resume)?;
     script.finish_run(resume)?;
+    if script.corrects_time {
+        script.add("variable relume_time equal time+$(v_relume_time-time)");
+    }
     script.go_on_at(at + 1);
     Ok(script.lines)
 }
 
-/// Whether `time` is used, and may be other than the step times the timestep, which is all that older releases restore.
-fn has_own_time(plan: &Plan, at: usize) -> bool {
-    let first_run = plan.runs.first().map_or(0, |run| run.at);
-    let has_shifted =
-        plan.entries[..at].iter().enumerate().any(|(index, Entry { command, .. })| match command.name() {
-            "reset_timestep" => index > first_run || command.word(1) != "0",
-            name => name == "timestep" && index > first_run,
-        });
-    has_shifted
-        && plan.entries.iter().any(|entry| mentions(&entry.command.text.replace("ave/time", ""), "time"))
+/// Older releases count `time` from 0 again after a restart file is read.
+fn uses_time(plan: &Plan) -> bool {
+    plan.entries.iter().any(|entry| mentions(&entry.command.text.replace("ave/time", ""), "time"))
 }
 
 struct Script<'a> {
@@ -85,8 +81,12 @@ impl<'a> Script<'a> {
         self.lines.push(line.into());
     }
 
+    fn note_file(&self, name: &str) -> String {
+        quoted(&format!("{}/{}/{name}", self.workspace, notes::FOLDER))
+    }
+
     fn note(&mut self, name: &str, text: &str) {
-        let file = quoted(&format!("{}/{}/{name}", self.workspace, notes::FOLDER));
+        let file = self.note_file(name);
         self.add(format!("print \"{text}\" file {file} screen no"));
     }
 
@@ -177,11 +177,24 @@ impl<'a> Script<'a> {
                 self.add(self.words(at).join(" "));
             }
         }
-        self.note(&notes::began(index), &self.corrected_immediates("$(step) $(time) $(dt)"));
+        self.note(&notes::began(index), &self.corrected_immediates("$(step) $(time)"));
         let count = options.word(if run.is_minimization { 3 } else { 1 });
         let last =
             if options.after("upto").is_some() { count.to_owned() } else { format!("$(step)+{count}") };
-        self.save_during(index, ["$(step)", &last], index % 2 == 1, vec![line]);
+        let mut commands = vec![line];
+        if uses_time(plan) && self.follows_restart_file(index) {
+            // Only the run's setup settles the time. A `fix print` prints then, if its period divides the step.
+            let file = self.note_file(&notes::set_up(index));
+            let period = "$(step*(step<2e9)+2e9*((step==0)||(step>=2e9)):%.0f)";
+            let fix = format!("fix relume_time all print {period} \"$(step) $(time)\" file {file} screen no");
+            commands = [vec![fix], commands, vec!["unfix relume_time".to_owned()]].concat();
+        }
+        self.save_during(index, ["$(step)", &last], index % 2 == 1, commands);
+    }
+
+    fn follows_restart_file(&self, run: usize) -> bool {
+        let earlier = self.plan.entries[..self.plan.runs[run].at].iter().rev();
+        earlier.take_while(|entry| entry.role != Role::Run).any(|entry| entry.command.name() == "read_restart")
     }
 
     /// Adds `commands`, which make up a run, with relume's saves and the note of its end.
@@ -243,11 +256,8 @@ impl<'a> Script<'a> {
         }
         self.add(format!("read_restart {}", quoted(resume.checkpoint)));
         if self.corrects_time {
-            let began = notes::began(resume.position.run);
-            let [first, time, dt] =
-                [0, 1, 2].map(|index| resume.notes.number(&began, index).unwrap_or(0.0f64));
-            let saved = time + (resume.position.step as f64 - first) * dt;
-            self.add(format!("variable relume_time equal time+({saved}-$(time))"));
+            let (first, time) = resume.notes.start_time(resume.position.run).unwrap_or_default();
+            self.add(format!("variable relume_time equal {time}+(step-{first})*dt"));
         }
         for (index, entry) in entries[..at].iter().enumerate() {
             if entry.command.name() == "read_data" && entry.is_in_effect_at(at) {

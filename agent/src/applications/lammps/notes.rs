@@ -20,9 +20,14 @@ const RESUMED: &str = "resumed";
 /// Its note that the job began under relume, and not from a checkpoint.
 pub const STARTED: &str = "started";
 
-/// Has the step, the simulated time and the timestep at the start of a run.
+/// Has the step and the simulated time at the start of a run.
 pub fn began(run: usize) -> String {
     format!("run-{}-began", run + 1)
+}
+
+/// Below a title, has the step and the simulated time after the setup of a run that follows `read_restart`.
+pub fn set_up(run: usize) -> String {
+    format!("run-{}-set-up", run + 1)
 }
 
 /// Has the step at its end.
@@ -96,6 +101,16 @@ impl Notes {
 
     pub fn first(&self, plan: &Plan, run: usize) -> Option<u64> {
         self.number(&began(run), 0).or(plan.runs[run].first)
+    }
+
+    /// The step and the simulated time at the start of a run.
+    pub fn start_time(&self, run: usize) -> Option<(u64, f64)> {
+        let first = self.number(&began(run), 0)?;
+        let after_setup = || {
+            let line = self.text(&set_up(run))?.lines().nth(1)?;
+            line.strip_prefix(&format!("{first} "))?.parse().ok()
+        };
+        Some((first, after_setup().or_else(|| self.number(&began(run), 1))?))
     }
 
     /// The step at which a run was meant to end.

@@ -199,7 +199,7 @@ class Saves:
         """Saves the call's result, so that it need not run again if the job is killed later."""
         self.report(step, at_once=True)
         is_worth_it = False
-        if self.is_first_rank and INTERVAL != "never":
+        if self.is_first_rank:
             with tolerated("tell whether to save"):
                 is_cheap = self.cost_seconds < max((time.monotonic() - self.began_at) / 10, 2.0)
                 # A call that was resumed has run for longer than this attempt has seen.
