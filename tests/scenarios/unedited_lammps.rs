@@ -28,7 +28,8 @@ const END: &str = "write_dump all custom final id x y z vx vy vz modify sort id 
 const STAGES: &str = "\
 include liquid.in
 variable hot index 2.0
-dump frames all custom 20 frames id x y z
+compute each all pe/atom
+dump frames all custom 20 frames id x y z c_each
 dump_modify frames sort id
 fix 1 all nve
 run 400
@@ -115,6 +116,22 @@ fn several_runs_are_killed_twice_and_every_file_ends_as_if_they_were_not() {
     assert_as_undisturbed(&scene, &["final", "frames", "means", "gains", "story"]);
     let log = scene.read("log.lammps");
     assert_eq!((log.matches("Created 256 atoms").count(), log.matches("Total wall time").count()), (1, 1));
+}
+
+#[test]
+#[ignore = "needs LAMMPS: run tests/services/run.sh"]
+fn a_script_that_was_edited_between_two_runs_resumes_with_a_warning() {
+    let scene = Scene::new();
+    let script = |comment: &str, steps: u64| format!("{LIQUID}fix 1 all nve # {comment}\nrun {steps}\n");
+    scene.write("in.x", &script("first", 2_000_000_000));
+    let first = scene.start("first", RELUME, &format!("{RUN} lmp -in in.x"));
+    scene.event("checkpoint_completed", 1);
+    drop(first);
+    let warns = || scene.stdout("run --check --format auto -- lmp -in in.x").contains("in.x has changed");
+    scene.write("in.x", &script("second", 2_000_000_000));
+    assert!(!warns());
+    scene.write("in.x", &script("second", 1_000_000_000));
+    assert!(warns());
 }
 
 #[test]

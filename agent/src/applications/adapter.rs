@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use relume_protocol::job_file::{Defaults, Format, Job, Written};
+use serde::{Deserialize, Serialize};
 
 /// One entry in the list of applications.
 pub(super) struct Application {
@@ -49,6 +50,11 @@ pub trait Adapter: Send + Sync {
     /// checkpoints do.
     fn identity(&self) -> Option<String>;
 
+    /// The input from which the adapter derives each attempt's own.
+    fn input(&self) -> Option<Input> {
+        None
+    }
+
     /// Writes what an attempt needs into the workspace, which exists, and says how to start it.
     fn launch(&self, job: &Job, workspace: &Path, checkpoint: Option<&Path>) -> Result<Launch, Refusal>;
 
@@ -64,6 +70,15 @@ pub trait Adapter: Send + Sync {
 
     /// The workspace is about to be removed. What the job made in it moves out, and what the adapter made elsewhere goes.
     fn release(&self, _workspace: &Path) {}
+}
+
+/// An input of the job's. The runner's journal keeps it, so that a later run can tell of an edit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    /// What messages call it.
+    pub name: String,
+    /// Of its commands, with those of the files that it includes.
+    pub digest: u64,
 }
 
 /// How one attempt is started.

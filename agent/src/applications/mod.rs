@@ -21,7 +21,7 @@ use relume_protocol::settings_file::SettingsError;
 
 use crate::checkpoint::formats;
 use adapter::{Adapter, Application, Invocation};
-pub use adapter::{Launch, Refusal};
+pub use adapter::{Input, Launch, Refusal};
 
 /// The first that recognises a command has it.
 const APPLICATIONS: &[Application] = &[
@@ -125,6 +125,10 @@ impl AdaptedJob {
 
     pub(crate) fn identity(&self) -> Option<String> {
         self.adapter.as_ref()?.identity()
+    }
+
+    pub(crate) fn input(&self) -> Option<Input> {
+        self.adapter.as_ref()?.input()
     }
 
     pub(crate) fn adopts_checkpoints(&self) -> bool {

@@ -17,6 +17,7 @@ use relume_protocol::id::JobId;
 use serde::{Deserialize, Serialize};
 
 use super::life::Batch;
+use crate::applications::Input;
 use crate::checkpoint::{Fingerprint, Standing};
 use crate::resume::StepHistory;
 
@@ -39,6 +40,7 @@ pub enum Record {
     Confirmed(Confirmed),
     /// The command of the run that begins here.
     Command(Vec<String>),
+    Input(Input),
     Steps(StepHistory),
     /// What `job_requeued` is about to say. Slurm may kill the runner before it gets to record that.
     Requeueing {
@@ -81,6 +83,7 @@ pub struct Past {
     /// As its latest run had them.
     pub name: Option<String>,
     pub command: Option<Vec<String>>,
+    pub input: Option<Input>,
     /// When its first attempt started.
     pub began: Option<Timestamp>,
     /// Of earlier jobs too.
@@ -95,10 +98,10 @@ impl Past {
 
     /// What a new job in the same state folder begins with.
     pub fn inherited(self, starts_over: bool) -> Self {
-        let Self { standings, steps, command, unconfirmed, .. } = self;
+        let Self { standings, steps, command, input, unconfirmed, .. } = self;
         match starts_over {
             true => Self { unconfirmed, ..Self::default() },
-            false => Self { standings, steps, command, unconfirmed, ..Self::default() },
+            false => Self { standings, steps, command, input, unconfirmed, ..Self::default() },
         }
     }
 
@@ -127,6 +130,7 @@ impl Past {
             }
             Record::Checkpoint(fingerprint, standing) => self.standings.push((fingerprint, standing)),
             Record::Command(command) => self.command = Some(command),
+            Record::Input(input) => self.input = Some(input),
             Record::Steps(steps) => self.steps = steps,
             Record::Requeueing { futile, save_ms } => {
                 let save_time = save_ms.map(Duration::from_millis);

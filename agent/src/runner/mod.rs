@@ -108,13 +108,21 @@ pub fn survey(
     Ok((found, start))
 }
 
-/// What to tell a user whose job is about to resume under another command than the one that saved it.
-pub fn change_of_command(job: &Job, past: &Past) -> Option<String> {
-    let resumes = job.checkpoint.is_some() && past.outcome != Some(Outcome::Succeeded);
-    let change = identity::change_of_command(past.command.as_ref().filter(|_| resumes)?, &job.command)?;
-    Some(format!(
-        "the command has changed since the last run: {change}. The job resumes all the same; --fresh starts it over"
-    ))
+/// What to tell a user whose job is about to resume under another command, or another input, than the one that saved it.
+pub fn change_since_last_run(adapted: &AdaptedJob, past: &Past) -> Option<String> {
+    if adapted.job.checkpoint.is_none() || past.outcome == Some(Outcome::Succeeded) {
+        return None;
+    }
+    let change = match identity::change_of_command(past.command.as_ref()?, &adapted.job.command) {
+        Some(change) => format!("the command has changed since the last run: {change}"),
+        None => {
+            let (before, now) = (past.input.as_ref()?, adapted.input()?);
+            (before.digest != now.digest).then(|| {
+                format!("{} has changed since the last run, and the checkpoint is of the earlier text", now.name)
+            })?
+        }
+    };
+    Some(format!("{change}. The job resumes all the same; --fresh starts it over"))
 }
 
 /// A format's guess at the paths may match the checkpoints of several runs.
@@ -201,10 +209,13 @@ impl Runner {
                 id
             }
         };
-        if let Some(warning) = change_of_command(job, &past) {
+        if let Some(warning) = change_since_last_run(&adapted, &past) {
             tracing::warn!("{warning}");
         }
         journal.note(&Record::Command(job.command.clone()));
+        if let Some(input) = adapted.input() {
+            journal.note(&Record::Input(input));
+        }
         if let Some(tracker) = tracker.as_mut().filter(|_| starts_over) {
             adapted.clear_workspace(from);
             start_over(tracker, from, &mut journal)?;

@@ -146,10 +146,10 @@ impl Rehearsal {
     fn see_event(&mut self, now: Duration, event: &Event) -> Option<Cue> {
         match (&event.what, self.stage) {
             (What::AttemptStarted { pid, .. }, Stage::Warming) => self.pid = *pid,
-            (What::CheckpointCompleted { step, .. }, Stage::Warming) if self.last.0.is_none() => {
+            (What::CheckpointCompleted { step, .. }, Stage::Warming) => {
                 self.saves += 1;
                 if self.saves >= WARM_SAVES {
-                    self.verdict.step_at_save = *step;
+                    self.verdict.step_at_save = step.or(self.last.0);
                     self.stage = Stage::Killed;
                     return Some(Cue::Kill(self.pid));
                 }

@@ -309,20 +309,7 @@ impl<'a> Script<'a> {
         let (first, goal) =
             resume.notes.first(plan, index).zip(resume.notes.goal(plan, index)).ok_or_else(unknown)?;
 
-        // The frame at the step of the save is in the file already.
-        let mut delays = Vec::new();
-        for (_, dump) in plan.in_effect("dump", run.at) {
-            let own = plan.in_effect("dump_modify", run.at).filter(|(_, it)| it.word(1) == dump.word(1));
-            let delay =
-                own.filter_map(|(_, it)| resume.notes.resolved(it.option("delay")?).parse().ok()).last();
-            let append = if dump.word(5).contains('*') { "" } else { " append yes" };
-            self.add(format!(
-                "dump_modify {} delay {}{append}",
-                dump.word(1),
-                delay.unwrap_or(0).max(step + 1)
-            ));
-            delays.push(format!("dump_modify {} delay {}", dump.word(1), delay.unwrap_or(0)));
-        }
+        let after_run = self.skip_saved_frames(run.at, step, goal, resume.notes);
 
         // One that had converged here, or was halted, takes no further step.
         let has_ended = resume.notes.number(&notes::ended(index), 0) == Some(step);
@@ -357,7 +344,38 @@ impl<'a> Script<'a> {
         }
         let is_swapped = resume.checkpoint.ends_with(&notes::save_names(run)[0]);
         self.save_during(index, [&first.to_string(), &goal.to_string()], is_swapped, commands);
-        self.lines.extend(delays);
+        self.lines.extend(after_run);
         Ok(())
+    }
+
+    /// Keeps the dumps of the run at `at` from writing the frame of the save again. Returns the commands that undo this.
+    fn skip_saved_frames(&mut self, at: usize, step: u64, goal: u64, notes: &Notes) -> Vec<String> {
+        let (plan, mut undoing) = (self.plan, Vec::new());
+        for (index, dump) in plan.in_effect("dump", at) {
+            let id = dump.word(1);
+            let option = |keyword| {
+                let own = plan.in_effect("dump_modify", at).filter(|(_, it)| it.word(1) == id);
+                own.filter_map(|(_, it)| it.option(keyword)).last()
+            };
+            let number = |word: &str| notes.resolved(word).parse::<u64>().ok();
+            let delay = option("delay").and_then(number).unwrap_or(0);
+            let append = if dump.word(5).contains('*') { "" } else { " append yes" };
+            self.add(format!("dump_modify {id} delay {} first no{append}", delay.max(step + 1)));
+            undoing.push(format!("dump_modify {id} delay {delay}"));
+
+            // A frame that is due but delayed does not tell computes such as `pe/atom` of the next frame, which then
+            // fails. With a variable for a period, no frame is due when the run is set up.
+            let period = number(option("every").unwrap_or(dump.word(4))).filter(|_| option("every/time").is_none());
+            if let Some(period) = period
+                && period > 0
+                && step.is_multiple_of(period)
+                && step < goal
+            {
+                self.add(format!("variable relume_frame_{index} equal (floor(step/{period})+1)*{period}"));
+                self.add(format!("dump_modify {id} every v_relume_frame_{index}"));
+                undoing.push(format!("dump_modify {id} every {period}"));
+            }
+        }
+        undoing
     }
 }

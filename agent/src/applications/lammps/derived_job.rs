@@ -5,6 +5,7 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use relume_protocol::id::stable_hash;
 use relume_protocol::job_file::{Defaults, Format, Job};
 
 use super::command::CommandLine;
@@ -14,7 +15,7 @@ use super::notes::{self, Notes, Position};
 use super::plan::Plan;
 use super::syntax::{is_named_by, quoted};
 use super::{SCRIPT, glob_of, styles};
-use crate::applications::adapter::{Adapter, Launch, Refusal};
+use crate::applications::adapter::{Adapter, Input, Launch, Refusal};
 use crate::checkpoint::formats;
 
 const DEFAULT_LOG: &str = "log.lammps";
@@ -132,6 +133,12 @@ impl Adapter for DerivedJob {
 
     fn identity(&self) -> Option<String> {
         Some(self.identity.clone())
+    }
+
+    fn input(&self) -> Option<Input> {
+        let commands = self.plan.entries.iter().map(|entry| entry.command.words.join(" "));
+        let text = commands.filter(|command| !command.is_empty()).collect::<Vec<_>>().join("\n");
+        Some(Input { name: self.name.clone(), digest: stable_hash(text.as_bytes()) })
     }
 
     fn launch(&self, job: &Job, workspace: &Path, checkpoint: Option<&Path>) -> Result<Launch, Refusal> {

@@ -68,7 +68,19 @@ pub fn runs(plan: &Plan) -> Result<Vec<Run>, Refusal> {
     }
     add_schedules(plan, &mut runs)?;
     check_written_restarts(plan, &mut runs)?;
+    check_minimizations(plan, &runs)?;
     Ok(runs)
+}
+
+/// No restart file holds a minimizer's search direction, so relume adds no saves to a minimization.
+fn check_minimizations(plan: &Plan, runs: &[Run]) -> Result<(), Refusal> {
+    match runs.iter().find(|run| run.is_minimization && run.takes_steps()) {
+        Some(run) if !runs.iter().any(Run::is_saved) => Err(plan.entries[run.at].command.refuse(
+            "a minimization that resumes takes another path, and may end in another minimum",
+            "If that will do, put `restart 1000 a.rst b.rst` before it",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn read(plan: &Plan, at: usize, first: Option<u64>) -> Result<Run, Refusal> {
@@ -122,15 +134,13 @@ fn neighbour_period(plan: &Plan, at: usize) -> Option<u64> {
 }
 
 fn add_schedules(plan: &Plan, runs: &mut [Run]) -> Result<(), Refusal> {
-    // A minimization that resumes takes other steps, so it is saved only where nothing else can be.
-    let has_dynamics = runs.iter().any(|run| !run.is_minimization && run.takes_steps());
-    let is_wanted = |run: &Run| run.takes_steps() && run.is_minimization != has_dynamics;
+    let is_wanted = |run: &Run| run.takes_steps() && !run.is_minimization;
     let longest = runs.iter().filter(|run| is_wanted(run)).map(|run| run.length.unwrap_or(u64::MAX)).max();
     let mut steps_before = 0u64;
     for run in runs.iter_mut().filter(|run| is_wanted(run)) {
         let command = &plan.entries[run.at].command;
         let mut periods = Vec::new();
-        for (_, fix) in plan.fixes(run.at).into_iter().filter(|_| !run.is_minimization) {
+        for (_, fix) in plan.fixes(run.at) {
             if let Some(period) = styles::averaging_period(fix) {
                 periods.push((fix, period_of(fix, period)?));
             }
@@ -138,7 +148,7 @@ fn add_schedules(plan: &Plan, runs: &mut [Run]) -> Result<(), Refusal> {
         if run.restart_files.is_empty() {
             let demands = Demands {
                 averages: periods.iter().map(|(_, period)| *period).collect(),
-                neighbours: neighbour_period(plan, run.at).filter(|_| !run.is_minimization),
+                neighbours: neighbour_period(plan, run.at),
                 must_save: run.length == longest,
                 steps_before,
             };

@@ -9,7 +9,6 @@ use super::run::Run;
 const MOST_SECONDS: u64 = 600;
 /// However slow the steps are, a save costs no more than a few of them.
 const SLOW_GAP_STEPS: u64 = 100;
-const MINIMIZATION_GAP_STEPS: u64 = 10;
 /// Where the pace cannot be measured, a run is saved at least this often.
 const LEAST_SAVES: u64 = 200;
 
@@ -64,10 +63,7 @@ impl Schedule {
             Some(_) if !demands.must_save && length <= SLOW_GAP_STEPS => return None,
             _ => needed,
         };
-        let least_gap = match run.is_minimization {
-            true => MINIMIZATION_GAP_STEPS,
-            false => (length.max(demands.steps_before) / 8).min(SLOW_GAP_STEPS),
-        };
+        let least_gap = (length.max(demands.steps_before) / 8).min(SLOW_GAP_STEPS);
         // Without a setup LAMMPS does not prepare the compute of the clock, and each piece sets the clock back.
         let has_no_pace = run.skips_setup || piece.is_some();
         Some(Self {

@@ -31,13 +31,14 @@ const PAIR_FAMILIES: &str = "adp agni airebo atm beck body bop born brownian buc
 /// Of those that `hybrid` may combine.
 const PAIRS_WITH_OWN_STATE: &str = "kim srp tracker";
 
-/// A family or style, a keyword, its value unless any will do, and what is then lost.
-const OPTIONS_WITH_OWN_STATE: [(&str, &str, Option<&str>, &str); 9] = [
+/// A family or style, a keyword, its value unless any but `no` will do, and what is then lost.
+const OPTIONS_WITH_OWN_STATE: [(&str, &str, Option<&str>, &str); 10] = [
     ("ave", "ave", Some("running"), "the average so far"),
     ("ave", "ave", Some("window"), "the earlier averages"),
     ("ave", "overwrite", None, "the average so far"),
     ("wall", "wiggle", None, "the phase of the wall"),
     ("rigid", "infile", None, "the bodies' properties"),
+    ("langevin", "gjf", None, "the last random forces"),
     ("balance", "out", None, "what was written to that file"),
     ("chunk", "ids", Some("once"), "the chunks' first members"),
     ("msd", "average", Some("yes"), "the number of samples"),
@@ -77,7 +78,7 @@ pub fn check(command: &Command) -> Result<(), Refusal> {
 /// For a `fix` or a `compute` that is in effect while the job saves.
 pub fn check_options(command: &Command) -> Result<(), Refusal> {
     for (owner, keyword, value, lost) in OPTIONS_WITH_OWN_STATE {
-        let is_given = command.option(keyword).is_some_and(|given| value.is_none_or(|value| value == given));
+        let is_given = command.option(keyword).is_some_and(|given| value.map_or(given != "no", |value| value == given));
         if owner == family(style(command)) && is_given {
             let option = [keyword].into_iter().chain(value).collect::<Vec<_>>().join(" ");
             let problem = format!("`{option}` needs {lost}, which no restart file holds");

@@ -121,8 +121,9 @@ fn a_dump_is_appended_to_and_a_fix_writes_a_part() {
     let script = "dump d all atom 10 d.txt\nfix p all print 10 'a b' file p.txt\nrun 100\nunfix p\nprint end append p.txt";
     assert_eq!(
         resuming(script, 0, 50),
-        "dump d all atom 10 d.txt\nfix p all print 10 'a b' file \"work/parts/1\"\ndump_modify d delay 51 append yes\n\
-         run 100 upto start 0 stop 100\ndump_modify d delay 0\nunfix p\nprint end append \"work/parts/1\""
+        "dump d all atom 10 d.txt\nfix p all print 10 'a b' file \"work/parts/1\"\ndump_modify d delay 51 first no append yes\n\
+         dump_modify d every v_relume_frame_3\nrun 100 upto start 0 stop 100\ndump_modify d delay 0\n\
+         dump_modify d every 10\nunfix p\nprint end append \"work/parts/1\""
     );
 }
 
@@ -192,11 +193,20 @@ fn what_relume_is_not_sure_of_is_refused_with_its_line() {
         ),
         ("dump 1 all atom 10 d.gz", "in.x:4: relume can go on only in a dump"),
         ("restart 9 ck.*\nwrite_restart ck.*\nrun 90", "in.x:5: this file would be taken for one"),
+        ("fix 1 all langevin 1 1 1 7 gjf vhalf\nrun 900", "in.x:4: `gjf` needs the last random forces"),
+        ("minimize 0 0 900 900\nrun 0", "in.x:4: a minimization that resumes takes another path"),
         ("include absent", "in.x:4: relume cannot read \"absent\""),
     ] {
         let refusal = plan_in(Path::new("/nowhere"), &format!("{BOX}{commands}")).unwrap_err().0;
         assert!(refusal.starts_with(expected), "{refusal}");
     }
+}
+
+#[test]
+fn a_minimization_is_saved_only_by_the_scripts_own_restart_command() {
+    let saved = |commands| plan(commands).runs.iter().map(|run| run.is_saved()).collect::<Vec<_>>();
+    assert_eq!(saved("minimize 0 0 900 900\nfix 1 all langevin 1 1 1 7 gjf no\nrun 900"), [false, true]);
+    assert_eq!(saved("restart 100 ck\nminimize 0 0 900 900"), [true]);
 }
 
 #[test]

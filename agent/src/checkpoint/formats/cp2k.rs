@@ -1,4 +1,4 @@
-//! CP2K's restart files, which are inputs: nested sections from `&NAME` to `&END NAME`, with `&FORCE_EVAL` last.
+//! CP2K's restart files, which are inputs: nested sections from `&NAME` to `&END NAME`, in a fixed order.
 //!
 //! CP2K renames `PROJECT-1.restart` to `PROJECT-1.restart.bak-1`, and then writes the new one under its final name.
 
@@ -8,7 +8,8 @@ use super::{Check, one_set};
 use crate::checkpoint::listing::{Match, Unreadable, gather};
 use crate::checkpoint::{FileInfo, Set};
 
-const LAST_LINE: &[u8] = b"\n &END FORCE_EVAL";
+/// The state of the atoms is in `&FORCE_EVAL`. A run that has resumed repeats its `&EXT_RESTART` after that.
+const LAST_LINES: [&[u8]; 2] = [b"\n &END FORCE_EVAL", b"\n &END EXT_RESTART"];
 /// The step stands early, but may follow the state of a thermostat for each atom.
 const WINDOWS_BYTES: [u64; 2] = [64 << 10, super::MAX_INDEX_BYTES];
 
@@ -34,7 +35,8 @@ pub fn saved_step(path: &Path) -> Option<u64> {
 }
 
 fn step_if_whole(file: &FileInfo) -> Result<Option<u64>, Unreadable> {
-    if !file.tail(256)?.trim_ascii_end().ends_with(LAST_LINE) {
+    let tail = file.tail(256)?;
+    if !LAST_LINES.iter().any(|line| tail.trim_ascii_end().ends_with(line)) {
         return Ok(None);
     }
     for length in WINDOWS_BYTES {
@@ -84,5 +86,7 @@ mod tests {
             std::fs::write(&path, &text[..length]).unwrap();
             assert_eq!(saved_step(&path), (length == text.len()).then_some(40), "{length}");
         }
+        std::fs::write(&path, format!("{text}\n &EXT_RESTART\n   RESTART_FILE_NAME a\n &END EXT_RESTART\n")).unwrap();
+        assert_eq!(saved_step(&path), Some(40));
     }
 }
