@@ -22,8 +22,11 @@ fn resumed_after(scene: &Scene, saves: &str, checkpoint: &str) -> String {
 /// `sh train.sh NAME` saves into the folder NAME, waits for the file `NAME.go`, and writes where it began.
 fn scene_with_two_jobs() -> Scene {
     let scene = Scene::new();
-    std::fs::write(scene.path("sample"), include_bytes!("../../agent/src/checkpoint/samples/torch/ckpt_7.pt"))
-        .unwrap();
+    std::fs::write(
+        scene.path("sample"),
+        include_bytes!("../../agent/src/checkpoint/samples/torch/ckpt_7.pt"),
+    )
+    .unwrap();
     scene.write(
         "train.sh",
         r#"echo "${RELUME_CHECKPOINT#$PWD/}" >> $1.began
@@ -87,6 +90,22 @@ fn jobs_that_run_at_once_in_one_folder_resume_from_their_own_saves_or_from_none(
 }
 
 #[test]
+fn jobs_without_names_that_differ_only_in_a_number_are_two_jobs() {
+    let scene = scene_with_two_jobs();
+    scene.write("seeded.sh", "exec sh train.sh seed$2 100");
+    let start = |seed| {
+        let flags = format!("--no-agent --format torch --events seed{seed}.events");
+        scene.start("run", RELUME, &format!("run {flags} -- sh seeded.sh --seed {seed}"))
+    };
+    let first = start(1);
+    save(&scene, "seed1");
+    drop(first);
+    let _second = start(2);
+    wait_for(|| scene.read("seed2.began").ends_with('\n').then_some(()));
+    assert_eq!(scene.read("seed2.began"), "\n");
+}
+
+#[test]
 fn a_job_whose_arguments_have_changed_resumes_and_is_told_what_changed() {
     let scene = Scene::new();
     scene.write("job.sh", &format!("{PRELUDE}echo saved > s.1; exec sleep 600"));
@@ -118,7 +137,8 @@ fn the_save_that_came_last_is_the_newest_whatever_its_step() {
 
 #[test]
 fn a_step_that_lacks_some_of_its_shards_is_passed_over() {
-    for (name, path) in [("ck/step-$step.data-0000$k-of-00008", "ck/*"), ("$step/data-0000$k-of-00008", "[0-9]*")]
+    for (name, path) in
+        [("ck/step-$step.data-0000$k-of-00008", "ck/*"), ("$step/data-0000$k-of-00008", "[0-9]*")]
     {
         let saves = format!(
             "save() {{ step=$1; shift; mkdir -p ck $step; for k; do echo $k > {name}; done; }}

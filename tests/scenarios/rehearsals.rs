@@ -17,6 +17,11 @@ fn a_rehearsal_tells_a_job_that_carries_on_from_one_that_begins_again() {
         (load.clone(), PROTECTED.to_owned(), Some(true)),
         (load.clone(), PROTECTED.replace("request = { signal = 'USR1' }", ""), Some(true)),
         (format!("unset RELUME_CHECKPOINT; {load}"), PROTECTED.to_owned(), Some(false)),
+        (
+            format!("echo step 0; {load} | cat > held"),
+            PROTECTED.replace("request = { signal = 'USR1' }", ""),
+            Some(true),
+        ),
         (format!("{LOAD} --steps 3"), PROTECTED.to_owned(), None),
     ] {
         scene.shell("rm -rf ck .relume");

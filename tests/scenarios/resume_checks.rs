@@ -50,7 +50,8 @@ fn a_resume_that_was_seen_succeeds_and_counts_as_saved_work() {
 fn a_script_that_ignores_its_checkpoint_is_stopped_before_it_overwrites_it() {
     let scene = Scene::new();
     // It would take its time over the steps before its first save.
-    let script = script("", "step").replace("sleep 0.05", "sleep 0.05; [ $RELUME_ATTEMPT$step != 29 ] || sleep 600");
+    let script =
+        script("", "step").replace("sleep 0.05", "sleep 0.05; [ $RELUME_ATTEMPT$step != 29 ] || sleep 600");
     scene.job(&script, SETTINGS);
     let (status, run) = run_and_kill(&scene);
     assert_eq!((status, scene.read("state").as_str()), (Some(1), "30\n"));

@@ -141,6 +141,28 @@ fn lightning_is_rehearsed_and_killed_and_ends_with_the_same_weights_and_best_mod
 }
 
 #[test]
+#[ignore = "needs Lightning: run tests/services/run.sh"]
+fn lightning_without_a_seed_keeps_its_split_and_goes_on_after_a_term() {
+    let scene = Scene::alone();
+    let (model, _) = LIGHTNING.split_once("L.seed_everything").unwrap();
+    let training = "rows, other = torch.utils.data.random_split(torch.randn(160, 4), [120, 40])\n\
+        print(other.indices, file=open('splits', 'a'), flush=True)\n\
+        trainer = L.Trainer(max_epochs=12, enable_progress_bar=False)\n\
+        trainer.fit(Model(), DataLoader(rows, batch_size=4), DataLoader(other, batch_size=40))\n\
+        print(trainer.global_step, file=open('result', 'w'))\n";
+    scene.write("train.py", &format!("{model}{training}"));
+    scene.write("slow", "");
+    let mut run = run_unedited(&scene, &command());
+    scene.event("checkpoint_completed", 1);
+    signal(&scene.event("attempt_started", 1)["pid"], Signal::TERM);
+    assert_eq!(scene.event("attempt_ended", 1)["exit_code"], 0);
+    std::fs::remove_file(scene.path("slow")).unwrap();
+
+    assert_eq!((run.status(), scene.read("result").as_str()), (Some(0), "360\n"));
+    assert_eq!(scene.read("splits"), format!("{0}\n{0}\n", scene.read("splits").lines().next().unwrap()));
+}
+
+#[test]
 #[ignore = "needs Transformers: run tests/services/run.sh"]
 fn the_trainer_saves_on_request_is_killed_and_ends_with_the_same_weights_and_checkpoints() {
     let (scene, mut plain) = scene_with(TRAINER);

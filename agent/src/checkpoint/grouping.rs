@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use super::listing::Match;
-use super::name::{Shard, is_best};
+use super::name::{Shard, is_best, original_of_backup};
 use super::{Fingerprint, Set};
 
 /// The files of one save are written this many times closer together than two saves are.
@@ -81,7 +81,7 @@ impl Companions {
     pub fn learn(&mut self, save: &Fingerprint) {
         let has_number =
             save.path.file_stem().unwrap_or_default().as_encoded_bytes().iter().any(u8::is_ascii_digit);
-        if save.files > 1 || has_number || is_best(&save.path) {
+        if save.files > 1 || has_number || is_best(&save.path) || original_of_backup(&save.path).is_some() {
             return;
         }
         let latest = save.modified_micros;

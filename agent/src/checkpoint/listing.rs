@@ -136,6 +136,14 @@ pub fn list<'a>(globs: &[Glob], named: impl Iterator<Item = &'a PathBuf>) -> Res
     let is_alike =
         |path: &Path| path.extension().is_none_or(|ending| endings.contains(&Some(ending.to_owned())));
     names.retain(|path, _| endings.is_empty() || is_alike(path));
+    // A link such as `latest` is another name for a save, and may lead elsewhere by the time that it is read.
+    let (links, others): (Vec<_>, Vec<_>) = names.keys().cloned().partition(|path| path.is_symlink());
+    if !links.is_empty() {
+        let targets: HashSet<_> = others.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        for link in links.iter().filter(|link| link.canonicalize().is_ok_and(|it| targets.contains(&it))) {
+            names.remove(link);
+        }
+    }
     for path in named {
         names.entry(path.clone()).or_default();
     }

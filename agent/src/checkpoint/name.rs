@@ -1,6 +1,6 @@
 //! What a checkpoint's name hints at.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -12,6 +12,12 @@ const RANK_WORDS: [&str; 5] = ["rank", "proc", "shard", "part", "worker"];
 static SHARD: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?i)([a-z]*)[-_.]?([0-9]+)[-_]of[-_]([0-9]+)";
     Regex::new(pattern).expect("the pattern is sound")
+});
+
+/// As in `ckpt_prev.pt`, `state.pkl.bak` and `old-model.pt`.
+static BACKUP_WORD: LazyLock<Regex> = LazyLock::new(|| {
+    let words = "previous|prev|old|backup|bak";
+    Regex::new(&format!(r"(?i)[-_.](?:{words})(\.|$)|^(?:{words})[-_.]")).expect("the pattern is sound")
 });
 
 /// Files with equal names, in this sense, are one set.
@@ -82,4 +88,10 @@ pub fn series(path: &Path) -> Vec<String> {
 /// A job writes its best model so far only now and then, so that file is no part of its regular saves.
 pub fn is_best(path: &Path) -> bool {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("best")
+}
+
+/// The path of which this one's name says that it is an earlier copy.
+pub fn original_of_backup(path: &Path) -> Option<PathBuf> {
+    let name = path.file_name()?.to_str()?;
+    BACKUP_WORD.is_match(name).then(|| path.with_file_name(&*BACKUP_WORD.replace(name, "$1")))
 }

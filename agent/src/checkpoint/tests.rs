@@ -31,7 +31,8 @@ impl Folder {
             settle: Duration::from_secs(1),
             save_within: Duration::from_secs(600),
         };
-        let tracker = Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[], Ownership::default());
+        let tracker =
+            Tracker::new(&spec, root.path(), &root.path().join(".relume"), &[], Ownership::default());
         Self { root, spec, tracker, now: Duration::ZERO }
     }
 
@@ -74,7 +75,13 @@ impl Folder {
         let standing =
             |report| if let Report::Standing(set, standing) = report { Some((set, standing)) } else { None };
         let past: Vec<_> = self.tracker.take_reports().into_iter().filter_map(standing).collect();
-        self.tracker = Tracker::new(&self.spec, self.root.path(), &self.root.path().join(".relume"), &past, Ownership::default());
+        self.tracker = Tracker::new(
+            &self.spec,
+            self.root.path(),
+            &self.root.path().join(".relume"),
+            &past,
+            Ownership::default(),
+        );
     }
 
     fn rejections(&mut self) -> Vec<String> {
@@ -358,4 +365,87 @@ fn checkpoints_may_shrink() {
     }
     (0..5).for_each(|_| _ = folder.look(&[]));
     assert_eq!(folder.after_kill().unwrap(), "s.3");
+}
+
+#[test]
+fn a_cut_file_that_has_grown_does_not_replace_the_copy_if_its_kind_shows_the_cut() {
+    let npy = |numbers: usize| {
+        let header = format!("{{'descr': '<f8', 'fortran_order': False, 'shape': ({numbers},), }}");
+        [&b"\x93NUMPY\x01\x00\x76\x00"[..], format!("{header:117}\n").as_bytes(), &vec![1; 8 * numbers]]
+            .concat()
+    };
+    let zip = |bytes: usize| [&b"PK\x03\x04"[..], &vec![1; bytes], b"PK\x05\x06", &[0; 18]].concat();
+    let json = |rows: usize| format!(r#"{{"rows": [{}{{}}]}}"#, "{},".repeat(rows)).into_bytes();
+    for (name, first, second) in
+        [("s.npy", npy(9), npy(90)), ("s.npz", zip(9), zip(90)), ("s.json", json(9), json(90))]
+    {
+        let mut folder = Folder::new(Format::Files, name);
+        folder.save(name, &first);
+        folder.write(name, &second[..second.len() - 2]);
+        (0..9).for_each(|_| _ = folder.look(&[]));
+        let copy = folder.after_kill().unwrap();
+        assert_eq!(std::fs::read(folder.root.path().join(copy)).unwrap(), first, "{name}");
+        folder.save(name, &second);
+        assert_eq!(folder.after_kill().unwrap(), name);
+    }
+}
+
+#[test]
+fn a_link_to_the_latest_save_is_no_save_of_its_own() {
+    let mut folder = Folder::new(Format::Files, "ck/*");
+    folder.write("ck/step1/state", "data");
+    std::os::unix::fs::symlink("step1", folder.root.path().join("ck/latest")).unwrap();
+    let (found, choice) = folder.tracker.survey(Ending::Unobserved).unwrap();
+    assert_eq!(found.len(), 1);
+    assert!(choice.resume.unwrap().path.ends_with("ck/step1"));
+}
+
+#[test]
+fn a_backup_is_no_part_of_the_next_save_and_serves_when_that_is_torn() {
+    let mut folder = Folder::new(Format::Files, "ck*.pt");
+    folder.save("ck.pt", "save 0");
+    for save in 1..5 {
+        folder.write("ck_prev.pt", format!("save {}", save - 1));
+        folder.save("ck.pt", format!("save {save}"));
+    }
+    folder.save("ck_prev.pt", "save 4");
+    assert_eq!(folder.after_kill().unwrap(), "ck.pt");
+    folder.write("ck.pt", "s");
+    assert_eq!(folder.after_kill().unwrap(), "ck_prev.pt");
+}
+
+/// A job with guessed paths, beside a running one with another argument. Each save has 1,000 bytes.
+fn beside_a_rival(ours: &str, theirs: &str) -> Folder {
+    let names = |value: &str| JobNames {
+        name: "train".into(),
+        command: ["train", "--seed", value].map(String::from).into(),
+    };
+    let rival = OtherJob { names: names(theirs), is_running: true, ..OtherJob::default() };
+    let mut folder = Folder::new(Format::Files, "*/ck_*");
+    folder.spec.are_paths_guessed = true;
+    let (root, ownership) =
+        (folder.root.path(), Ownership::new(names(ours), None, move || vec![rival.clone()]));
+    folder.tracker = Tracker::new(&folder.spec, root, &root.join(".relume"), &[], ownership);
+    assert_eq!(folder.after_kill(), None);
+    folder
+}
+
+#[test]
+fn of_two_saves_that_appear_together_a_job_takes_the_one_that_its_arguments_name_or_neither() {
+    for (ours, theirs, paths, expected) in [
+        ("1", "2", ["run1/ck_200", "run2/ck_200"], Some("run1/ck_200")),
+        ("b", "a", ["out/ck_b_200", "out/ck_a_200"], Some("out/ck_b_200")),
+        ("1", "2", ["x/ck_200", "y/ck_200"], None),
+    ] {
+        let mut folder = beside_a_rival(ours, theirs);
+        for path in paths {
+            folder.write(path, [0; 1000]);
+        }
+        for second in 1..4 {
+            let writes = || Writes { bytes: Some(1000), ..Writes::default() };
+            folder.tracker.poll(Duration::from_secs(second), writes).unwrap();
+        }
+        assert_eq!(folder.after_kill().as_deref(), expected);
+        assert!(!folder.rejections().is_empty());
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! Invariants:
 //! - `ignored` takes both: no checkpoint of the job's was opened, and its steps are those of a start.
-//! - A count that has been seen to fall, as one does in each epoch, never shows a start.
+//! - A count that has been seen to fall, as one does in each epoch, never shows a start. The numbers of saves still do.
 //! - What was not seen is `unknown`.
 
 mod opens;
@@ -151,9 +151,13 @@ pub fn judge(it: &Evidence, history: &StepHistory) -> Option<(ResumeVerdict, Str
             (Resumed, "it opened the checkpoint; its count starts over from time to time".into())
         }
         Steps::BeganAgain(how) if it.is_read() => (Unknown, format!("it opened the checkpoint, but {how}")),
-        Steps::BeganAgain(_) if history.has_fallen => {
-            (Unknown, format!("{unopened}, and its count starts over from time to time"))
-        }
+        Steps::BeganAgain(_) if history.has_fallen => match saved_steps(it) {
+            Steps::BeganAgain(how) if it.opened.is_some() => {
+                (Ignored, format!("the checkpoint was not opened, and {how}"))
+            }
+            Steps::NotYet if it.opened.is_some() && it.checkpoint_step.is_some() && !is_over => return None,
+            _ => (Unknown, format!("{unopened}, and its count starts over from time to time")),
+        },
         Steps::BeganAgain(how) if it.opened.is_none() => (Unknown, format!("{how}, and {unopened}")),
         Steps::BeganAgain(how) => (Ignored, format!("the checkpoint was not opened, and {how}")),
         _ if it.has_succeeded == Some(false) && it.first_save.is_none() => {

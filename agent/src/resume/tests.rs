@@ -43,6 +43,11 @@ fn a_count_that_starts_over_in_each_epoch_proves_nothing() {
     assert_eq!(verdict(&seen(false, &[1, 2]), &cyclic), Some(Unknown));
     assert_eq!(verdict(&seen(true, &[1, 2]), &cyclic), Some(Resumed));
 
+    let saving = |first_save| Evidence { checkpoint_step: Some(7), first_save, ..seen(false, &[1, 2]) };
+    assert_eq!(verdict(&saving(None), &cyclic), None);
+    assert_eq!(verdict(&saving(Some(Some(1))), &cyclic), Some(Ignored));
+    assert_eq!(verdict(&saving(Some(Some(8))), &cyclic), Some(Unknown));
+
     let mut in_next_epoch = seen(false, &[1, 2]);
     in_next_epoch.trail.first_epoch = Some(1);
     assert_eq!(verdict(&in_next_epoch, &StepHistory { start_epoch: Some(0), ..COUNTING }), Some(Resumed));

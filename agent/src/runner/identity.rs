@@ -43,14 +43,17 @@ fn has_saves(state: &Path) -> bool {
     journal::is_live(state) || !journal::peek(state).standings.is_empty()
 }
 
-/// Whether another command runs from this state folder, or has saved under a name that only it has among its words.
+/// Whether another command runs from this state folder, or has saved under a name that only its arguments explain.
 fn is_anothers(job: &Job, state: &Path) -> bool {
     let past = journal::peek(state);
     if past.command.as_ref().is_none_or(|command| *command == job.command) {
         return false;
     }
     let other = as_other_job(past, journal::is_live(state));
-    other.is_running || other.saves.iter().any(|save| other.names.distinguish(save.path(), &names_of(job)))
+    let (paths, names) = (|| other.saves.iter().map(|save| save.path()), names_of(job));
+    other.is_running
+        || paths().any(|path| other.names.distinguish(path, &names))
+        || (!other.saves.is_empty() && paths().all(|path| other.names.distinguish_by_number(path, &names)))
 }
 
 fn names_of(job: &Job) -> JobNames {

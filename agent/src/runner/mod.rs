@@ -118,7 +118,10 @@ pub fn change_since_last_run(adapted: &AdaptedJob, past: &Past) -> Option<String
         None => {
             let (before, now) = (past.input.as_ref()?, adapted.input()?);
             (before.digest != now.digest).then(|| {
-                format!("{} has changed since the last run, and the checkpoint is of the earlier text", now.name)
+                format!(
+                    "{} has changed since the last run, and the checkpoint is of the earlier text",
+                    now.name
+                )
             })?
         }
     };

@@ -36,7 +36,9 @@ pub fn run(adapted: &AdaptedJob, state: &Path, begin: &Begin, out: &mut impl Wri
         say(format!("  and {} older ones", found.len() - MOST_LISTED))?;
     }
     if start.is_some() && *begin == Begin::Resume {
-        runner::change_since_last_run(adapted, &runner::journal::peek(state)).into_iter().try_for_each(&mut say)?;
+        runner::change_since_last_run(adapted, &runner::journal::peek(state))
+            .into_iter()
+            .try_for_each(&mut say)?;
     }
     let start = start.map_or_else(|| "the beginning".into(), |path| short(&path));
     Ok(say(format!("it would start from {start}"))?)

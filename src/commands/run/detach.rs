@@ -32,7 +32,8 @@ pub fn start(state: &Path) -> anyhow::Result<ExitCode> {
     args.insert(1, "--detached".into());
     // A terminal or a pipe would tie the job to this session.
     let is_file = |stat: Stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
-    let input = if rustix::fs::fstat(std::io::stdin()).is_ok_and(is_file) { Stdio::inherit() } else { Stdio::null() };
+    let input =
+        if rustix::fs::fstat(std::io::stdin()).is_ok_and(is_file) { Stdio::inherit() } else { Stdio::null() };
     let mut runner = Command::new(std::env::current_exe()?)
         .args(args)
         .stdin(input)

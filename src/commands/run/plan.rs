@@ -47,7 +47,7 @@ pub fn describe(adapted: &AdaptedJob) -> Vec<String> {
         && let Some(format) = adapted.recognised_format()
     {
         lines.push(format!(
-            "this is a {format} job: with `--format auto`, it resumes from its last save, and needs no edit"
+            "this job runs {format}: with `--format auto`, it resumes from its last save, and needs no edit"
         ));
     }
     let source =

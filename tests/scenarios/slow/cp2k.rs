@@ -83,8 +83,12 @@ fn killed_dynamics_end_at_the_last_step_with_each_frame_once() {
     let mut run = scene.run_auto("cp2k.psmp -i job.inp -o job.out");
     scene.event("checkpoint_completed", 2);
     scene.signal_attempt(1, Signal::KILL);
+    // What a resumed run saves has one more section.
+    scene.event("resume_checked", 1);
+    scene.event("checkpoint_completed", scene.events().named("checkpoint_completed").len() + 1);
+    scene.signal_attempt(2, Signal::KILL);
     assert_eq!(run.status(), Some(0));
-    assert_eq!(scene.events().field("resume_checked", "verdict"), ["resumed"]);
+    assert_eq!(scene.events().field("resume_checked", "verdict"), ["resumed"; 2]);
     assert_same_dynamics(&scene);
 }
 

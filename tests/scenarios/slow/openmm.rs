@@ -118,6 +118,7 @@ fn an_openmm_script_that_resumes_by_itself_takes_no_step_too_many() {
     assert_eq!(run.status(), Some(0));
     scene.shell("cmp end.xml plain/end.xml");
     assert_eq!(scene.read("run.out").matches("reached 10\n").count(), 1);
+    assert!(run.log().contains("the script resumes by itself from step "), "{}", run.log());
 }
 
 #[test]

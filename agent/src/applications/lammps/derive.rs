@@ -194,7 +194,9 @@ impl<'a> Script<'a> {
 
     fn follows_restart_file(&self, run: usize) -> bool {
         let earlier = self.plan.entries[..self.plan.runs[run].at].iter().rev();
-        earlier.take_while(|entry| entry.role != Role::Run).any(|entry| entry.command.name() == "read_restart")
+        earlier
+            .take_while(|entry| entry.role != Role::Run)
+            .any(|entry| entry.command.name() == "read_restart")
     }
 
     /// Adds `commands`, which make up a run, with relume's saves and the note of its end.
@@ -365,7 +367,8 @@ impl<'a> Script<'a> {
 
             // A frame that is due but delayed does not tell computes such as `pe/atom` of the next frame, which then
             // fails. With a variable for a period, no frame is due when the run is set up.
-            let period = number(option("every").unwrap_or(dump.word(4))).filter(|_| option("every/time").is_none());
+            let period =
+                number(option("every").unwrap_or(dump.word(4))).filter(|_| option("every/time").is_none());
             if let Some(period) = period
                 && period > 0
                 && step.is_multiple_of(period)

@@ -78,7 +78,8 @@ pub fn check(command: &Command) -> Result<(), Refusal> {
 /// For a `fix` or a `compute` that is in effect while the job saves.
 pub fn check_options(command: &Command) -> Result<(), Refusal> {
     for (owner, keyword, value, lost) in OPTIONS_WITH_OWN_STATE {
-        let is_given = command.option(keyword).is_some_and(|given| value.map_or(given != "no", |value| value == given));
+        let is_given =
+            command.option(keyword).is_some_and(|given| value.map_or(given != "no", |value| value == given));
         if owner == family(style(command)) && is_given {
             let option = [keyword].into_iter().chain(value).collect::<Vec<_>>().join(" ");
             let problem = format!("`{option}` needs {lost}, which no restart file holds");

@@ -21,6 +21,7 @@ const SHARED: &[HookFile] = &[
     ("relume_hooks/__init__.py", include_str!("relume_hooks/__init__.py")),
     ("relume_hooks/calls.py", include_str!("relume_hooks/calls.py")),
     ("relume_hooks/place.py", include_str!("relume_hooks/place.py")),
+    ("relume_hooks/first_draws.py", include_str!("relume_hooks/first_draws.py")),
     ("relume_hooks/runner.py", include_str!("relume_hooks/runner.py")),
     ("relume_hooks/saves.py", include_str!("relume_hooks/saves.py")),
     ("relume_hooks/torch_state.py", include_str!("relume_hooks/torch_state.py")),
@@ -28,6 +29,8 @@ const SHARED: &[HookFile] = &[
 ];
 /// The hooks look for this file in the workspace between two steps.
 const REQUEST_FILE: &str = "save-request";
+/// In this file of the workspace the hooks say why a call has stopped short of its end.
+const SHORTFALL_FILE: &str = "shortfall";
 /// Unless a job declares `stall_after`, it may work this long outside its library, where no hook sees progress.
 const UNSEEN_WITHIN_SECONDS: u64 = 30 * 24 * 3600;
 
@@ -75,7 +78,7 @@ impl Hooks {
             std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
             std::fs::write(path, text)?;
         }
-        Ok(())
+        std::fs::write(folder.with_file_name(SHORTFALL_FILE), "")
     }
 }
 
@@ -122,5 +125,9 @@ impl Adapter for Hooks {
             ("RELUME_UNSEEN_WITHIN", unseen_within.to_string()),
         ];
         Ok(Launch { command, variables: variables.map(|(name, value)| (name.to_owned(), value)).into() })
+    }
+
+    fn shortfall(&self, _job: &Job, workspace: &Path) -> Option<String> {
+        std::fs::read_to_string(workspace.join(SHORTFALL_FILE)).ok().filter(|text| !text.is_empty())
     }
 }

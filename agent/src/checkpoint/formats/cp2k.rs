@@ -86,7 +86,8 @@ mod tests {
             std::fs::write(&path, &text[..length]).unwrap();
             assert_eq!(saved_step(&path), (length == text.len()).then_some(40), "{length}");
         }
-        std::fs::write(&path, format!("{text}\n &EXT_RESTART\n   RESTART_FILE_NAME a\n &END EXT_RESTART\n")).unwrap();
+        std::fs::write(&path, format!("{text}\n &EXT_RESTART\n   RESTART_FILE_NAME a\n &END EXT_RESTART\n"))
+            .unwrap();
         assert_eq!(saved_step(&path), Some(40));
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! No checkpoint is ever loaded: only marks, lengths and tables of contents are read.
 
+mod containers;
 pub(crate) mod cp2k;
 pub(crate) mod criu;
 pub(crate) mod gromacs;
@@ -29,7 +30,7 @@ use super::{FileInfo, Set, Verdict, grouping};
 
 /// The longest table of contents that is read.
 const MAX_INDEX_BYTES: u64 = 1 << 30;
-const MOST_PICKLES: usize = 64;
+const MOST_FILES_READ: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Check {
@@ -75,9 +76,9 @@ pub(super) fn inspect(format: Format, set: &mut Set) -> Result<Check, Unreadable
     } else if let Some(reason) = grouping::missing_shards(set) {
         return Ok(Check::torn(reason));
     }
-    // A set of many files is no script's own pickle, and is not worth a read of each.
-    for file in set.files.iter().filter(|_| check == Check::Silent).take(MOST_PICKLES) {
-        if pickle::is_cut(file)? {
+    // A set of many files is no script's own save, and is not worth a read of each.
+    for file in set.files.iter().filter(|_| check == Check::Silent).take(MOST_FILES_READ) {
+        if containers::is_cut(file)? {
             return Ok(torch::cut_short(file));
         }
     }

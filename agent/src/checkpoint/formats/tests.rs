@@ -48,8 +48,13 @@ impl Saved {
     }
 
     fn resume(&self) -> Option<crate::checkpoint::Resume> {
-        let tracker =
-            Tracker::new(self.job.checkpoint.as_ref().unwrap(), &self.job.folder, &self.path(".relume"), &[], Default::default());
+        let tracker = Tracker::new(
+            self.job.checkpoint.as_ref().unwrap(),
+            &self.job.folder,
+            &self.path(".relume"),
+            &[],
+            Default::default(),
+        );
         tracker.survey(Ending::Abrupt).unwrap().1.resume
     }
 

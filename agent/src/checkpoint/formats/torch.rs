@@ -10,9 +10,9 @@ use super::{Check, MAX_INDEX_BYTES, take};
 use crate::checkpoint::listing::Unreadable;
 use crate::checkpoint::{FileInfo, Set};
 
-const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
-const ZIP_END: &[u8] = b"PK\x05\x06";
-const ZIP_END_BYTES: u64 = 22;
+pub const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
+pub const ZIP_END: &[u8] = b"PK\x05\x06";
+pub const ZIP_END_BYTES: u64 = 22;
 const ZIP64_END: &[u8] = b"PK\x06\x06";
 /// With the locator that follows it.
 const ZIP64_END_BYTES: u64 = 56 + 20;

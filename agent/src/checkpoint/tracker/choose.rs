@@ -67,7 +67,7 @@ impl Tracker {
         let newest_of_others = self.tracked.iter().rposition(|tracked| tracked.is_anothers);
         for index in chosen.map_or(0, |chosen| chosen + 1)..self.tracked.len() {
             // One line is enough for the saves of other jobs.
-            if !self.tracked[index].is_anothers || (chosen.is_none() && Some(index) == newest_of_others) {
+            if !self.tracked[index].is_anothers || Some(index) == newest_of_others {
                 saw_torn |= self.reject(index);
             }
         }

@@ -234,7 +234,7 @@ impl Tracker {
         let Tracked { set, fingerprint, .. } = &self.tracked[index];
         self.overwrites.learn_from(set, fingerprint);
         self.copies.saves_since += 1;
-        if ending != Some(Ending::Unobserved) && !formats::is_backup(self.spec.format, set) {
+        if ending != Some(Ending::Unobserved) && !self.is_backup(set) {
             // A dump's number is no step of the job's.
             let (path, step) =
                 (set.path.display().to_string(), set.step.filter(|_| self.spec.format != Format::Criu));

@@ -3,6 +3,7 @@
 
 mod choose;
 mod copies;
+mod job_names;
 mod judge;
 mod mixture;
 mod order;
@@ -22,11 +23,12 @@ use super::formats::{self, Check};
 use super::grouping::Companions;
 use super::kept::Kept;
 use super::listing::{self, Glob, Unreadable};
-use super::{FileInfo, Fingerprint, Set, Standing, Verdict, Whole};
+use super::{FileInfo, Fingerprint, Set, Standing, Verdict, Whole, name};
 use copies::Copies;
+pub use job_names::JobNames;
 use mixture::{Overwrites, Stale};
 use order::SaveOrder;
-pub use ownership::{JobNames, OtherJob, Ownership, Writes};
+pub use ownership::{OtherJob, Ownership, Writes};
 
 /// A job whose save has failed, as on a full disk, dies of that within this time.
 const SURVIVED_AFTER: Duration = Duration::from_secs(60);
@@ -213,6 +215,9 @@ impl Tracker {
         for (fingerprint, standing) in past {
             tracker.remember(fingerprint, *standing);
         }
+        for (fingerprint, _) in tracker.standings.iter().filter(|(_, standing)| standing.is_usable()) {
+            tracker.ownership.inherit(fingerprint);
+        }
         tracker
     }
 
@@ -315,16 +320,17 @@ impl Tracker {
         self.named.retain(|path| present.contains(path));
         self.renamed.retain(|path| present.contains(path));
         let mut sets = Vec::new();
-        // A guess may match several jobs' folders, whose saves have the same numbers.
-        let mut by_folder: BTreeMap<Option<PathBuf>, Vec<_>> = BTreeMap::new();
+        // A guess may match the saves of several jobs, which have the same numbers.
+        let mut by_owner: BTreeMap<Option<(PathBuf, bool)>, Vec<_>> = BTreeMap::new();
         for found in matches {
-            let is_apart = self.spec.are_paths_guessed && !found.name.is_per_rank;
-            by_folder
-                .entry(found.path.parent().filter(|_| is_apart).map(Path::to_owned))
-                .or_default()
-                .push(found);
+            let owner = (self.spec.are_paths_guessed && !found.name.is_per_rank).then(|| {
+                let path = found.path.strip_prefix(&self.folder).unwrap_or(&found.path);
+                self.ownership.find_others();
+                (path.with_file_name(""), self.ownership.is_named_for_another(path))
+            });
+            by_owner.entry(owner).or_default().push(found);
         }
-        for matches in by_folder.into_values() {
+        for matches in by_owner.into_values() {
             sets.append(&mut formats::group(self.spec.format, matches)?);
         }
         self.companions.join(&self.folder, &mut sets);
@@ -393,6 +399,12 @@ impl Tracker {
             self.overwrites.forget_all_but(&present);
             self.order.keep_only(&self.tracked);
         }
+    }
+
+    /// An earlier checkpoint under a new name, whose appearance is no save.
+    fn is_backup(&self, set: &Set) -> bool {
+        let exists = |original: PathBuf| self.tracked.iter().any(|tracked| tracked.set.path == original);
+        formats::is_backup(self.spec.format, set) || name::original_of_backup(&set.path).is_some_and(exists)
     }
 
     fn is_whole(&self, tracked: &Tracked) -> bool {

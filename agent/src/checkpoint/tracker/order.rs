@@ -59,15 +59,12 @@ impl Tracker {
                 (None, Some(&(_, place))) => (place, written),
                 (None, None) => (0, last_of_series[&series(&it.fingerprint.path)]),
             };
-            (
-                !formats::is_backup(self.spec.format, &it.set),
-                place,
-                time,
-                it.set.step.unwrap_or(u64::MAX),
-                written,
-            )
+            (!self.is_backup(&it.set), place, time, it.set.step.unwrap_or(u64::MAX), written)
         };
-        self.tracked.sort_by_cached_key(key);
+        let keys: Vec<_> = self.tracked.iter().map(key).collect();
+        let mut keyed: Vec<_> = keys.into_iter().zip(std::mem::take(&mut self.tracked)).collect();
+        keyed.sort_by_key(|(key, _)| *key);
+        self.tracked = keyed.into_iter().map(|(_, tracked)| tracked).collect();
     }
 
     fn read_steps_from_names(&mut self) {

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 
+use super::JobNames;
 use crate::checkpoint::{FileId, Fingerprint, Set};
 
 const MOST_SAMPLES: usize = 64;
@@ -18,33 +19,6 @@ pub struct Writes {
     pub open: HashSet<FileId>,
     /// Since the attempt began. `None` if that cannot be read, or some of its processes are elsewhere.
     pub bytes: Option<u64>,
-}
-
-/// The words by which a job may name its files.
-#[derive(Clone, Debug, Default)]
-pub struct JobNames {
-    pub name: String,
-    /// Empty if it is not known.
-    pub command: Vec<String>,
-}
-
-impl JobNames {
-    fn words(&self) -> HashSet<&str> {
-        let arguments = self.command.iter().skip(1).flat_map(|word| word.split(['=', '/']));
-        arguments.chain([self.name.as_str()]).filter(|word| word.contains(char::is_alphabetic)).collect()
-    }
-
-    /// Whether the path has a word of this job's that `other` does not share.
-    pub fn distinguish(&self, path: &Path, other: &Self) -> bool {
-        let (path, shared) = (path.with_extension("").to_string_lossy().into_owned(), other.words());
-        let stands_alone = |word: &str| {
-            path.match_indices(word).any(|(at, _)| {
-                !path[..at].ends_with(char::is_alphanumeric)
-                    && !path[at + word.len()..].starts_with(char::is_alphanumeric)
-            })
-        };
-        self.words().difference(&shared).any(|word| stands_alone(word))
-    }
 }
 
 /// A job that has run in the same folder.
@@ -65,6 +39,33 @@ struct Series {
     /// How often one appeared while the job wrote enough bytes for it, and while it did not.
     explained: u32,
     unexplained: u32,
+    /// One appeared beside another series' while a rival ran, and the job wrote enough for only one of the two.
+    is_contested: bool,
+    /// The latest, if the job wrote enough bytes for it.
+    latest: Option<Appearance>,
+    /// That one is among those that count as explained.
+    is_latest_counted: bool,
+}
+
+/// The stretch of samples in which a save was written.
+#[derive(Clone, Copy)]
+struct Appearance {
+    bytes: u64,
+    /// The job's count of written bytes at the first and at the last of them.
+    written_before: u64,
+    written_after: u64,
+}
+
+impl Appearance {
+    fn is_explained(&self) -> bool {
+        2 * (self.written_after - self.written_before) >= self.bytes
+    }
+
+    /// Whether the same writes of the job's have been taken to explain both.
+    fn shares_writes_with(&self, earlier: &Self) -> bool {
+        let written = self.written_after - self.written_before.min(earlier.written_before);
+        earlier.written_after > self.written_before && 4 * written < 3 * (self.bytes + earlier.bytes)
+    }
 }
 
 #[derive(Default)]
@@ -103,6 +104,11 @@ impl Ownership {
         series.is_proven |= is_proven;
     }
 
+    /// An earlier run of the job took this save for its own to the end.
+    pub(super) fn inherit(&mut self, save: &Fingerprint) {
+        self.series.entry(series_of(&save.path)).or_default().explained = 1;
+    }
+
     /// The other jobs may have saved since their journals were last read.
     pub(super) fn forget_others(&mut self) {
         self.others = None;
@@ -110,6 +116,9 @@ impl Ownership {
 
     pub(super) fn attempt_starts(&mut self, now_micros: i64) {
         self.samples = [(now_micros, Writes { bytes: Some(0), ..Writes::default() })].into();
+        for series in self.series.values_mut() {
+            series.latest = None;
+        }
     }
 
     pub(super) fn sample(&mut self, now_micros: i64, writes: Writes) {
@@ -128,18 +137,39 @@ impl Ownership {
         // A write that began before these samples was still open at the first of them.
         let was_open = meanwhile().any(|writes| set.files.iter().any(|file| writes.open.contains(&file.id)));
         let counts: Option<Vec<u64>> = meanwhile().map(|writes| writes.bytes).collect();
-        let written =
-            counts.filter(|counts| counts.len() > 1 && counts.is_sorted()).map(|it| it[it.len() - 1] - it[0]);
-        if !self.series.contains_key(&series_of(&save.path)) {
+        let counts = counts.filter(|counts| counts.len() > 1 && counts.is_sorted() && last_written.bytes > 0);
+        let key = series_of(&save.path);
+        if !self.series.contains_key(&key) {
             self.forget_others();
         }
-        let series = self.series.entry(series_of(&save.path)).or_default();
-        series.is_proven |= was_open;
-        match written {
-            _ if last_written.bytes == 0 => {}
-            Some(written) if 2 * written >= last_written.bytes => series.explained += 1,
-            Some(_) => series.unexplained += 1,
-            None => {}
+        self.series.entry(key.clone()).or_default().is_proven |= was_open;
+        if let Some(&[written_before, .., written_after]) = counts.as_deref() {
+            self.count(key, Appearance { bytes: last_written.bytes, written_before, written_after });
+        }
+    }
+
+    fn count(&mut self, key: PathBuf, appearance: Appearance) {
+        let is_explained = appearance.is_explained();
+        let shares_writes = |(other, series): &(&PathBuf, &Series)| {
+            **other != key && series.latest.is_some_and(|latest| appearance.shares_writes_with(&latest))
+        };
+        let sharers: Vec<PathBuf> =
+            self.series.iter().filter(shares_writes).map(|(it, _)| it.clone()).collect();
+        let is_contested = is_explained && !sharers.is_empty() && {
+            self.find_others();
+            self.others().any(|other| other.is_running)
+        };
+        let series = self.series.entry(key.clone()).or_default();
+        series.latest = is_explained.then_some(appearance);
+        series.unexplained += u32::from(!is_explained);
+        series.explained += u32::from(is_explained);
+        series.is_latest_counted = is_explained;
+        if is_contested {
+            for key in sharers.into_iter().chain([key]) {
+                let series = self.series.entry(key).or_default();
+                series.is_contested = true;
+                series.explained -= u32::from(std::mem::take(&mut series.is_latest_counted));
+            }
         }
     }
 
@@ -157,6 +187,15 @@ impl Ownership {
     fn is_named_for_us(&self, path: &Path) -> bool {
         self.names.distinguish(path, &JobNames::default())
             && self.others().all(|other| self.names.distinguish(path, &other.names))
+    }
+
+    fn is_numbered_for_us(&self, path: &Path) -> bool {
+        self.others().all(|other| self.names.distinguish_by_number(path, &other.names))
+    }
+
+    /// Such a file is no part of a save of this job's, though both may have the same step.
+    pub(super) fn is_named_for_another(&self, path: &Path) -> bool {
+        self.objection_by_name(path).is_some() && !self.is_named_for_us(path)
     }
 
     /// Why a set that appeared while no runner watched the job is not its own.
@@ -193,6 +232,10 @@ impl Ownership {
             return Some(objection);
         } else if series.unexplained > 0 && 3 * series.unexplained >= series.explained {
             return Some("it appeared while the job wrote nothing of its size".into());
+        } else if self.is_numbered_for_us(&save.path) {
+            return None;
+        } else if series.is_contested && series.explained == 0 {
+            return Some("it appeared together with another job's, and nothing shows which is whose".into());
         }
         let is_unexplained = series.explained == 0 && !series.has_standing;
         let rival =

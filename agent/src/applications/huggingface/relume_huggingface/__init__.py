@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from types import ModuleType
 
-from relume_hooks import place, saves, torch_state
+from relume_hooks import first_draws, place, saves, torch_state
 from relume_hooks.runner import notices
 from relume_hooks.wrapping import Foreign, tolerated, wrap
 
@@ -23,6 +23,7 @@ def install(module: ModuleType) -> None:
     wrap(module.CallbackHandler, "on_substep_end", on_other_work)
     wrap(module.CallbackHandler, "on_prediction_step", on_other_work)
     wrap(module.Trainer, "train", train)
+    first_draws.repeat()
 
 
 def training_of(handler: Foreign) -> Training | None:

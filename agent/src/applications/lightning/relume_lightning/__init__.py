@@ -7,7 +7,7 @@ import os
 from importlib import import_module
 from types import ModuleType
 
-from relume_hooks import place, saves, torch_state
+from relume_hooks import first_draws, place, saves, torch_state
 from relume_hooks.runner import notices
 from relume_hooks.wrapping import Foreign, tolerated, wrap
 
@@ -39,6 +39,7 @@ def install(package: ModuleType) -> None:
         getattr(owner, name)
     for owner, name, hook in hooks:
         wrap(owner, name, hook)
+    first_draws.repeat()
 
 
 def fit_of(trainer: Foreign) -> Fit | None:

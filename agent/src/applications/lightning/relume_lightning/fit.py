@@ -10,7 +10,7 @@ from pathlib import Path
 
 from relume_hooks import torch_state
 from relume_hooks.calls import Plan
-from relume_hooks.runner import notices
+from relume_hooks.runner import SHORTFALL, notices
 from relume_hooks.saves import Ranks, Saves
 from relume_hooks.wrapping import Foreign, replaced, tolerated
 
@@ -68,6 +68,12 @@ class Fit:
         self.is_running = True
         try:
             result = train()
+        except SystemExit:
+            # Lightning answers TERM by leaving the script with status 0.
+            if trainer.received_sigterm:
+                with tolerated("record that the call is unfinished"):
+                    SHORTFALL.write_text(f"a TERM stopped Lightning at step {trainer.global_step}")
+            raise
         finally:
             self.is_running = False
         self.saves.end(trainer.global_step, self.name(), lambda folder: self.write(folder, None))

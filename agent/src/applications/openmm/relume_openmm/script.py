@@ -144,7 +144,6 @@ class Script:
         return self.journal.is_replaying()
 
     def leave_to_script(self) -> None:
-        say("the script resumes by itself, from the file that it has loaded")
         self.resumes_by_itself = True
         self.journal.end_replay()
         with tolerated("hand the reporters' files back"):
@@ -212,7 +211,12 @@ class Script:
             if is_replayed:
                 self.load_save()
             elif self.resumes_by_itself:
-                self.saves.plan.step_offset = max(getattr(stepped, "currentStep", 0) - self.steps, 0)
+                own_step = getattr(stepped, "currentStep", 0)
+                say(
+                    f"the script resumes by itself from step {own_step}, and asks for {steps} more. "
+                    "Its reporters' files are not cut back, so they may have some frames twice"
+                )
+                self.saves.plan.step_offset = max(own_step - self.steps, 0)
                 self.resumes_by_itself = False
             self.steps_into_call = done
             self.outputs.is_in_step = True

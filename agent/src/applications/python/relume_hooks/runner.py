@@ -13,6 +13,7 @@ from . import FOLDER
 
 WORKSPACE = Path(FOLDER).parent
 REQUEST = WORKSPACE / "save-request"
+SHORTFALL = WORKSPACE / "shortfall"
 CHECKPOINT = os.environ.get("RELUME_CHECKPOINT") or None
 # torchrun may start its workers again within one attempt of relume's.
 ATTEMPT = "/".join(
