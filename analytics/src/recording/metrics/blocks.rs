@@ -282,7 +282,9 @@ impl<'a> Finder<'a> {
         // sadf's marks for a restart and for a comment.
         let is_event =
             header.names.get(1).is_some_and(|name| name == "interval") && row.text(Some(1)) == Some("-1");
-        if is_event || row.is_remark() || line.cells.iter().any(|cell| cell == "LINUX") {
+        // sar ends a table with a row that has a word, such as `Summary:`, in the place of the time.
+        let is_summary = self.separator == SPACES && first_cell(&line).ends_with(':');
+        if is_event || is_summary || row.is_remark() || line.cells.iter().any(|cell| cell == "LINUX") {
             return Ok(());
         } else if line.cells.len() != header.titles.len() {
             if header.titles.iter().any(|title| title.ends_with("[...]")) {

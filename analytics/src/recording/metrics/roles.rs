@@ -74,7 +74,9 @@ pub fn roles(block: &Block) -> Vec<Option<Reason>> {
         let is_sadf_device = column == 3
             && names[..3] == ["hostname", "interval", "timestamp"]
             && title.chars().all(|c| c.is_ascii_uppercase());
-        if bookkeeping.contains(&name.as_str()) {
+        // pidstat says whose a process is, and on which processor it last ran.
+        let is_pidstat = has_all(&["pid", "command"]);
+        if bookkeeping.contains(&name.as_str()) || (is_pidstat && ["UID", "CPU"].contains(&title.as_str())) {
             Some(Reason::Bookkeeping)
         } else if is_time_name(name) || is_unix || time::is_date(first) || time::clock(first).is_some() {
             Some(Reason::Time)
@@ -84,7 +86,10 @@ pub fn roles(block: &Block) -> Vec<Option<Reason>> {
             Some(Reason::RowNumber)
         } else if name.is_empty() {
             Some(Reason::Unnamed)
-        } else if is_sadf_device || ["_measurement", "_field", "__name__"].contains(&title.as_str()) {
+        } else if is_sadf_device
+            || (is_pidstat && title == "PID")
+            || ["_measurement", "_field", "__name__"].contains(&title.as_str())
+        {
             Some(Reason::Device)
         } else {
             None

@@ -225,3 +225,12 @@ fn a_table_with_the_newest_row_first_is_read_in_order_of_time() {
     let tables = read("time,load\n46023.75,3\n46023.5,2\n46023.25,1\n");
     assert_eq!((tables.moments, tables.rows[0].moment), (vec![vec![1.0], vec![2.0], vec![3.0]], 2));
 }
+
+#[test]
+fn sars_summary_is_no_sample_and_pidstats_numbers_of_things_are_no_metrics() {
+    let text = format!("10:00:00 MBfsfree %fsused\n{}Summary: 99 9.00\n", lines("10:00:1@ 1@ 2.5@"));
+    assert_reads(&text, &[("MBfsfree", 15.0), ("%fsused", 2.55)], "time=time");
+
+    let tables = read(&format!("10:00:00 UID PID %CPU CPU Command\n{}", lines("10:00:1@ 0 71 9@.00 @ lmp")));
+    assert_eq!(tables.moments.last().unwrap(), &[95.0], "{:?}", tables.metrics);
+}
