@@ -35,6 +35,20 @@ fn a_job_is_asked_by_signal_by_file_or_by_command() {
 }
 
 #[test]
+fn a_request_to_stop_stands_when_the_job_first_makes_a_save_of_its_own() {
+    let scene = Scene::new();
+    let script = format!(
+        "{SAVE}; [ $RELUME_ATTEMPT = 1 ] || exit 0
+        until [ -e STOP ]; do sleep 0.05; done; save; {IDLE}; ls STOP > found"
+    );
+    scene.job(&script, &asked_by("{ file = 'STOP', stops = true }"));
+    let mut run = scene.run("");
+    scene.event("checkpoint_completed", 1);
+    scene.write("go", "");
+    assert_eq!((run.status(), scene.read("found").as_str()), (Some(0), "STOP\n"));
+}
+
+#[test]
 fn a_signal_for_the_ranks_spares_their_launcher_and_their_children() {
     let scene = Scene::new();
     scene.write("rank.sh", &format!("{SAVE}; trap 'save $RANK' USR1; sleep 600 & {IDLE}; kill $!"));

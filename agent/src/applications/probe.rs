@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::command_line::find_program;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A large program's libraries may come cold from a busy shared file system.
+const PATIENCE: Duration = Duration::from_secs(90);
 const MOST_BYTES: u64 = 16 << 10;
 /// A program that found these could take the place of the job's own rank.
 const LAUNCHER_VARIABLES: [&str; 5] = ["PMI", "OMPI_", "SLURM", "PALS_", "ALPS_"];

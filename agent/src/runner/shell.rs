@@ -463,7 +463,10 @@ impl<W: FnMut(&Event)> Shell<W> {
     fn checkpointed(&mut self, step: Option<u64>) {
         if let Some(attempt) = &mut self.attempt {
             attempt.progress.checkpointed();
-            attempt.withdraw_request();
+            // This may be a save of the job's own, made before it has seen the request to stop.
+            if !self.life.is_asked_to_stop() {
+                attempt.withdraw_request();
+            }
         }
         self.resume_check.saved(step);
         self.check_resume(true);

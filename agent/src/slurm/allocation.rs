@@ -187,7 +187,7 @@ impl Allocation {
         for partition in partitions {
             let in_it = components.iter().filter(|view| view.text("Partition") == Some(partition));
             let needed = self.hosts(in_it, "NodeList")?;
-            let nodes = self.client.ask(&["sinfo", "--all", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
+            let nodes = self.client.ask(&["sinfo", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
             let is_usable = |(name, state): &(&str, &str)| {
                 !excluded.contains(*name) && !state.ends_with('*') && !is_closed(state)
             };

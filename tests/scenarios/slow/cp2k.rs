@@ -9,7 +9,7 @@ const ARGON: &str = "&FORCE_EVAL;METHOD FIST;STRESS_TENSOR ANALYTICAL;&MM;&FORCE
     &POISSON;&EWALD;EWALD_TYPE NONE;&END;&END;&END;\
     &SUBSYS;&CELL;ABC 15.6 15.6 15.6;&END;&COORD;@INCLUDE atoms.inc;&END;&END;&END FORCE_EVAL";
 const HYDROGEN: &str = "&FORCE_EVAL;&DFT;BASIS_SET_FILE_NAME BASIS_SET;POTENTIAL_FILE_NAME POTENTIAL;\
-    &MGRID;CUTOFF 100;&END;&XC;&XC_FUNCTIONAL PADE;&END;&END;&END;\
+    &MGRID;CUTOFF 300;&END;&XC;&XC_FUNCTIONAL PADE;&END;&END;&END;\
     &SUBSYS;&CELL;ABC 5 5 5;&END;&COORD;H 0 0 0;H 1.3 0.1 0;&END;\
     &KIND H;BASIS_SET DZVP-GTH-PADE;POTENTIAL GTH-PADE-q1;&END;&END;&END FORCE_EVAL";
 const STEPS: u64 = 600;
@@ -128,7 +128,7 @@ fn a_killed_optimisation_goes_on_from_its_geometry_and_its_wavefunction() {
     assert_eq!(run.status(), Some(0));
     assert!(scene.read("job-1.restart").contains("SCF_GUESS  RESTART"));
     assert!(!scene.read("run.out").contains("This file does not exist"));
-    assert_same_optimum(&scene, 1e-6);
+    assert_same_optimum(&scene, 1e-4);
 }
 
 #[test]

@@ -11,6 +11,9 @@ if os.environ.get("RELUME_CHECKPOINT"):
     raise SystemExit
 wanted = {signal.SIGTERM, signal.SIGUSR1}
 signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+# While it waits for them, /proc does not show them as blocked.
+for number in wanted:
+    signal.signal(number, print)
 if os.path.exists("listening"):
     raise SystemExit
 open("listening", "w").close()
@@ -28,6 +31,8 @@ while time.monotonic() < leave_at:
 raise SystemExit(1)
 "#;
 
+/// It samples too seldom for a finding, since a save for other tests' load would add a signal.
+pub const RUN_LISTENER: &str = "exec relume run job.toml --events events --interval 1m";
 pub const ASKABLE: &str = "request = { signal = 'USR1' }";
 
 pub struct Listener<'a> {
@@ -54,7 +59,7 @@ impl<'a> Listener<'a> {
             &format!("{folder}/job.toml"),
             &format!("command = {command:?}\n{REQUEUE}[checkpoint]\npath = 'state.*'\n{request}\n"),
         );
-        script.unwrap_or(RUN)
+        script.unwrap_or(RUN_LISTENER)
     }
 
     pub fn submit(scene: &'a Scene, folder: &str, flags: &str, variant: Variant) -> Self {

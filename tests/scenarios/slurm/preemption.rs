@@ -12,7 +12,7 @@ const ASKED_FIRST: [&str; 2] = ["USR1 from relume", FROM_RELUME];
 fn signals_of_a_preemption(proctrack: &str) -> [Vec<String>; 7] {
     let scene = Scene::new();
     let _slurm = Slurm::start_with(&scene, proctrack, |_| String::new());
-    let run = RUN.replace("exec ", "");
+    let run = RUN_LISTENER.replace("exec ", "");
     let trapping = format!("trap : TERM\n{run}");
     let forwarding = format!("{run} &\ntrap 'kill $!; wait' TERM\nwait");
     let plain = Variant::default();
