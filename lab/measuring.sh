@@ -5,8 +5,8 @@
 repo=$(realpath "$(dirname "$0")/..")
 if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
     if [ -z "${RELUME_BINARIES:-}" ]; then
-        cargo build --release --locked --workspace --manifest-path "$repo/Cargo.toml"
-        export RELUME_BINARIES=${CARGO_TARGET_DIR:-$repo/target}/release
+        cargo build --profile packaging --locked --workspace --manifest-path "$repo/Cargo.toml"
+        export RELUME_BINARIES=${CARGO_TARGET_DIR:-$repo/target}/packaging
     fi
     exec "$repo/tests/services/with-kafka.sh" "$(realpath "$0")" "$@"
 fi

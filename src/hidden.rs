@@ -4,11 +4,11 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use relume_agent::criu;
-use relume_agent::runner::placed;
+use relume_runner::criu;
+use relume_runner::site::placed;
 
+use crate::event_printer::EventPrinter;
 use crate::narrate;
-use crate::witness::Witness;
 
 /// `None` unless the arguments name one.
 pub fn run() -> Option<ExitCode> {
@@ -18,8 +18,8 @@ pub fn run() -> Option<ExitCode> {
     }
     args.first().filter(|first| *first == placed::SUBCOMMAND)?;
     narrate::start_logs();
-    let mut witness = Witness::new(None);
-    Some(match placed::run(|event, folder| witness.see(event, folder)) {
+    let mut printer = EventPrinter::new(None);
+    Some(match placed::run(|event, folder| printer.see(event, folder)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             let _ = writeln!(std::io::stderr(), "{failure}");

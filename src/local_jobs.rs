@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use relume_agent::runner::journal::{self, JournalError};
-use relume_collector::roster::Roster;
-use relume_collector::status::Status;
-use relume_collector::story::Records;
+use relume_collector::explanation::Records;
+use relume_control::cluster::ClusterState;
+use relume_control::status::Status;
 use relume_protocol::event::Entry;
 use relume_protocol::id::stable_hash;
+use relume_runner::journal::{self, JournalError};
 
 use crate::daemon::state_home;
 
@@ -57,14 +57,14 @@ pub fn all() -> Vec<LocalJob> {
 pub fn status(jobs: &[LocalJob]) -> Status {
     let mut status = Status::default();
     for job in jobs {
-        let mut roster = Roster::default();
+        let mut cluster = ClusterState::default();
         // A runner is told only what counted, and nothing of terms.
         let applied = job
             .entries
             .iter()
-            .filter(|&entry| roster.apply(&Entry { in_term: None, ..entry.clone() }).is_ok());
+            .filter(|&entry| cluster.apply(&Entry { in_term: None, ..entry.clone() }).is_ok());
         if let Some(about) = applied.filter_map(|entry| entry.event.about.clone()).last() {
-            status.add_local(&about.job_id, &roster, job.is_live, Timestamp::now());
+            status.add_local(&about.job_id, &cluster, job.is_live, Timestamp::now());
         }
     }
     status

@@ -3,6 +3,7 @@
 mod client;
 mod commands;
 mod daemon;
+mod event_printer;
 mod files;
 mod hidden;
 mod local_jobs;
@@ -12,18 +13,17 @@ mod node_agent;
 mod progress;
 mod source;
 mod table;
-mod witness;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use relume_agent::applications::AdaptError;
-use relume_agent::runner::RunnerError;
 use relume_analytics::model::{ModelError, TrainError};
 use relume_analytics::recording::RecordingError;
 use relume_collector::CollectorError;
-use relume_collector::story::StoryError;
+use relume_collector::explanation::ExplanationError;
+use relume_runner::RunnerError;
+use relume_runner::applications::AdaptError;
 
 use commands::{
     act, collector, demo, diagnose, doctor, evaluate, events, explain, forecast, init, inject, keys, load,
@@ -195,7 +195,7 @@ fn fail(error: anyhow::Error) -> ExitCode {
         || error.is::<ModelError>()
         || matches!(error.downcast_ref(), Some(CollectorError::Tls { .. }))
         || error.is::<TrainError>()
-        || matches!(error.downcast_ref(), Some(StoryError::NotFound(_)))
+        || matches!(error.downcast_ref(), Some(ExplanationError::NotFound(_)))
         || matches!(error.downcast_ref(), Some(RunnerError::From { .. } | RunnerError::Ambiguous(..)));
     daemon::fail(&error, is_wrong_file)
 }

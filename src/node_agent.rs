@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use relume_agent::daemon::{Agent, Site};
-use relume_agent::socket::Address;
+use relume_agent::{Agent, Site};
 use relume_protocol::config::{Config, parse_address};
 use relume_protocol::id::NodeName;
 use relume_protocol::units::{parse_interval, parse_size};
+use relume_runner::socket::Address;
 
 use crate::daemon::{self, Wrong};
 
@@ -101,7 +101,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     // Sampling needs no store, so the agent runs on without one.
     let store = daemon::store(&config)
         .inspect_err(|cause| tracing::error!("{cause}; this node takes no submitted job"));
-    let node = args.node.unwrap_or_else(relume_agent::host_name);
+    let node = args.node.unwrap_or_else(relume_host::host_name);
     let site = Site {
         // Several agents on one machine may share the usual state folder.
         state: state.join("nodes").join(node.as_str()),

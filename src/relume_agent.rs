@@ -1,10 +1,10 @@
 //! `relume agent` as a binary of its own, without the collector's libraries, for every host of a cluster.
 
 mod daemon;
+mod event_printer;
 mod hidden;
 mod narrate;
 mod node_agent;
-mod witness;
 
 use std::process::ExitCode;
 
@@ -21,7 +21,7 @@ fn main() -> ExitCode {
     if let Some(status) = hidden::run() {
         return status;
     }
-    relume_agent::share_one_heap();
+    relume_host::share_one_heap();
     let Cli { args } = Cli::parse();
     daemon::start_logs();
     node_agent::run(args).map_or_else(|error| daemon::fail(&error, false), |()| ExitCode::SUCCESS)

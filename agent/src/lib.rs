@@ -1,52 +1,265 @@
-//! All that touches a host: the sampler, the agent that ships its frames and watches its peers, and the runner of
-//! one job.
+//! The node's agent: it ships frames, relays its runners' events to the bus, and hands them their commands. On a
+//! site it also watches its peers, starts submitted jobs, and reports on both.
 
-pub mod applications;
-pub mod checkpoint;
-pub mod criu;
-mod custody;
-pub mod daemon;
+mod attached;
+mod frames;
+pub mod gate;
+mod outbox;
 pub mod peer;
-pub mod process;
-pub mod progress;
-pub mod resume;
-pub mod runner;
-pub mod sampler;
-pub mod slurm;
-pub mod socket;
+mod slots;
 pub mod spool;
-#[cfg(test)]
-mod testing;
-mod wake;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use relume_protocol::id::{NodeName, is_name_char};
+use jiff::Timestamp;
+use relume_bus::{Bus, BusError, Receipt, Received, Start, Subscription, Topic};
+use relume_host::procfs::Proc;
+use relume_host::sampler::gpu::Gpus;
+use relume_host::sampler::{Sampler, Scope, facts};
+use relume_host::{lock, spawn};
+use relume_protocol::command::{AgentCommand, Expiry, FromAgent, ToAgent};
+use relume_protocol::config;
+use relume_protocol::event::json_line;
+use relume_protocol::health::{Counts, Facts, NodeReport, REPORT_EVERY, Refusal};
+use relume_protocol::id::{self, NodeName};
+use relume_runner::slurm::drain::Drainer;
+use relume_store::Access;
 
-/// This host's name, as a node's.
-pub fn host_name() -> NodeName {
-    let name = rustix::system::uname().nodename().to_string_lossy().replace(|c| !is_name_char(c), "-");
-    name.parse().or_else(|_| "localhost".parse()).expect("the fallback is a valid name")
+use crate::peer::Peers;
+use crate::spool::Spool;
+use attached::Attached;
+use frames::Shipper;
+use gate::Gate;
+use outbox::Outbox;
+use slots::Slots;
+
+const FACTS_EVERY: Duration = Duration::from_secs(10);
+
+/// What an agent needs beyond sampling, unless it serves one `relume run` alone.
+pub struct Site {
+    pub state: PathBuf,
+    pub slots: u32,
+    pub allow_root_jobs: bool,
+    pub launcher: Vec<String>,
+    pub store: Access,
+    /// `None` for a bus that cannot fail.
+    pub spool_bytes: Option<u64>,
+    pub peer_socket: Option<(UdpSocket, SocketAddr)>,
+    pub gpu: config::Gpu,
 }
 
-/// glibc would give each of an agent's mostly idle threads a heap of its own.
-pub fn share_one_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it sets a parameter of the allocator, and may be called at any time.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error(transparent)]
+    Bus(#[from] BusError),
+    #[error("cannot use {path:?}: {cause}")]
+    State { path: PathBuf, cause: io::Error },
+    #[error("another agent is using {0:?}; give this one its own --node")]
+    InUse(PathBuf),
+}
+
+/// What every thread of an agent knows.
+struct Node {
+    name: NodeName,
+    interval: Duration,
+    run: u64,
+    /// The zero of this run's monotonic clock.
+    started: Instant,
+    bus: Bus,
+    attached: Attached,
+    outbox: Outbox,
+    slots: Option<Slots>,
+    peers: Option<Arc<Peers>>,
+    drainer: Option<Drainer>,
+    counts: Mutex<Counts>,
+}
+
+pub struct Agent {
+    node: Arc<Node>,
+    stop: Sender<()>,
+    sampling: JoinHandle<()>,
+}
+
+impl Agent {
+    pub fn start(
+        bus: Bus,
+        name: NodeName,
+        interval: Duration,
+        mut site: Option<Site>,
+    ) -> Result<Self, AgentError> {
+        let (slots, listener) = site.as_ref().map(Slots::open).transpose()?.unzip();
+        let spool = |name: &str, limit: fn(u64) -> u64| {
+            let open = |(site, bytes): (&Site, u64)| {
+                let path = site.state.join("spool").join(name);
+                Spool::open(&path, limit(bytes)).map_err(|cause| AgentError::State { path, cause })
+            };
+            site.as_ref().and_then(|site| Some((site, site.spool_bytes?))).map(open).transpose()
+        };
+        // Events are never pushed out. The outbox bounds them by making their writers wait.
+        let (frame_spool, event_spool) = (spool("frames", |bytes| bytes)?, spool("events", |_| u64::MAX)?);
+        let commands = bus.subscribe(Topic::Commands, Start::Next)?;
+        let (run, scope) = (id::random(), if site.is_some() { Scope::Node } else { Scope::Jobs });
+        let peer_socket = site.as_mut().and_then(|site| site.peer_socket.take());
+        let node = Arc::new(Node {
+            peers: peer_socket.map(|socket| Peers::start(socket, name.clone(), run, bus.key().clone())),
+            drainer: site
+                .as_ref()
+                .map(|site| Drainer::start(name.clone(), site.state.join("drained-in-slurm"))),
+            outbox: Outbox::new(event_spool, &name, run),
+            name,
+            interval,
+            run,
+            started: Instant::now(),
+            bus,
+            attached: Attached::default(),
+            slots,
+            counts: Mutex::default(),
+        });
+        let (stop, stopping) = channel();
+        let shipper = Shipper::start(node.bus.clone(), node.name.clone(), frame_spool);
+        let gpus = Gpus::start(interval, site.map(|site| site.gpu).unwrap_or_default());
+        let sampling = node.spawn("sampler", move |node| node.sample(scope, &gpus, shipper, &stopping));
+        node.spawn("events", |node| node.outbox.send(&node.bus, &node.name));
+        slots::adopt(&node);
+        node.spawn("commands", move |node| node.obey(commands));
+        let agent = Self { node, stop, sampling };
+        if let Some(listener) = listener {
+            agent.listen(listener);
+            agent.node.spawn("reports", |node| node.report());
+        }
+        Ok(agent)
+    }
+
+    pub fn listen(&self, listener: UnixListener) {
+        self.node.spawn("listener", move |node| {
+            for stream in listener.incoming() {
+                if let Err(error) = stream.and_then(|stream| attached::serve(node, stream)) {
+                    tracing::warn!(%error, "cannot take a runner's connection");
+                    // Out of descriptors, `accept` would fail again at once.
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+            }
+        });
+    }
+
+    /// A connection for a runner in this process.
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        attached::serve(&self.node, ours)?;
+        Ok(theirs)
+    }
+
+    /// False once the sampler or the bus has failed for good.
+    pub fn is_alive(&self) -> bool {
+        !self.sampling.is_finished() && !self.node.bus.has_failed()
+    }
+
+    /// Stops sampling. The other threads end when the bus is closed, or with the process. Runners run on.
+    pub fn stop(self) {
+        drop(self.stop);
+        let _ = self.sampling.join();
     }
 }
 
-/// Starts a named thread.
-fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> std::thread::JoinHandle<T> {
-    std::thread::Builder::new().name(name.to_owned()).spawn(work).expect("the system has room for a thread")
-}
+impl Node {
+    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>) + Send + 'static) -> JoinHandle<()> {
+        let node = self.clone();
+        crate::spawn(name, move || work(&node))
+    }
 
-/// A panic on one thread must not take the job's runner down with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    fn sample(&self, scope: Scope, gpus: &Gpus, mut shipper: Shipper, stopping: &Receiver<()>) {
+        let mut sampler = Sampler::new(Proc::host(), scope, self.name.clone(), self.run, self.interval);
+        let mut due = Instant::now();
+        while stopping.recv_timeout(due.saturating_duration_since(Instant::now()))
+            == Err(RecvTimeoutError::Timeout)
+        {
+            let (runners, jobs) = self.attached.jobs(self.interval);
+            sampler.adopt(self.attached.tasks());
+            let mut sample = sampler.sample(Timestamp::now(), self.started.elapsed(), &runners, jobs);
+            gpus.describe(&mut sample);
+            let (bytes, dropped) = shipper.ship(sample);
+            let mut counts = crate::lock(&self.counts);
+            counts.spool_bytes = bytes;
+            counts.spool_dropped = dropped;
+            // After a pause, samples resume at their usual distance and do not catch up in a burst.
+            due = (due + self.interval).max(Instant::now() + self.interval / 2);
+        }
+        shipper.finish();
+    }
+
+    fn obey(self: &Arc<Self>, mut commands: Subscription) {
+        let mut gate = Gate::new(self.run);
+        loop {
+            let admitted = match commands.next(Duration::from_secs(3600)) {
+                Received::Message(message) if message.key == self.name.as_str() => {
+                    gate.admit(self.started.elapsed(), &message.payload)
+                }
+                Received::Unauthenticated => Err(Refusal::Forged),
+                Received::Closed => return,
+                _ => continue,
+            };
+            match admitted {
+                Ok(ToAgent::Command(command)) => {
+                    if let Some(about) = command.entry.event.about.clone() {
+                        self.attached.deliver(&about.job_id, &FromAgent::Entry(command.entry));
+                    }
+                }
+                Ok(ToAgent::Duty { duty: AgentCommand::Start(start), .. }) => slots::start(self, *start),
+                Ok(ToAgent::Duty { duty: AgentCommand::Evict { job_id, placement }, .. }) => {
+                    self.attached.deliver(&job_id, &FromAgent::Evict { placement });
+                }
+                Ok(ToAgent::Duty { duty: AgentCommand::Watch(peers), .. }) => {
+                    if let Some(it) = &self.peers {
+                        it.assign(peers.clone());
+                    }
+                }
+                Ok(ToAgent::Duty { duty: AgentCommand::Drain(reason), .. }) => {
+                    if let Some(drainer) = &self.drainer {
+                        drainer.request(reason.clone());
+                    }
+                }
+                Err(refusal) => {
+                    tracing::warn!("refusing a command that is {refusal}");
+                    *crate::lock(&self.counts).refused.entry(refusal).or_default() += 1;
+                }
+            }
+        }
+    }
+
+    /// One report at most is on its way, so that an outage leaves no queue of stale ones.
+    fn report(&self) {
+        let Some(slots) = &self.slots else { return };
+        let mut last: Option<Receipt> = None;
+        let (mut facts, mut facts_at) = (Facts::new(), Duration::ZERO);
+        while !self.bus.is_closed() {
+            let now = self.started.elapsed();
+            if now >= facts_at {
+                facts = facts::read(&mut Proc::host(), facts::SYS.as_ref());
+                facts_at = now + FACTS_EVERY;
+            }
+            let report = NodeReport {
+                node: self.name.clone(),
+                made: Expiry { agent_run: self.run, monotonic: now },
+                peer_address: self.peers.as_ref().map(|peers| peers.address),
+                slots: slots.count,
+                hosts: slots.hosts,
+                placements: slots.placements(),
+                peers: self.peers.as_ref().map(|peers| peers.tick(now)).unwrap_or_default(),
+                counts: crate::lock(&self.counts).clone(),
+                facts: facts.clone(),
+                slurm_drain: self.drainer.as_ref().map(Drainer::state),
+            };
+            if last.as_ref().is_none_or(|receipt| receipt.wait(Duration::ZERO).is_some()) {
+                last = Some(self.bus.post(Topic::Health, self.name.as_str(), &json_line(&report)));
+            }
+            std::thread::sleep(REPORT_EVERY);
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! A finding must persist before it opens, and stay away before it closes.
 
-use relume_protocol::event::{Finding, What};
+use relume_protocol::event::{EventKind, Finding};
 
 #[derive(Default)]
 pub struct Hold {
@@ -25,17 +25,17 @@ impl Hold {
         (to_open, to_close): (u32, u32),
         sign: Sign,
         finding: impl FnOnce() -> Option<Finding>,
-    ) -> Option<What> {
+    ) -> Option<EventKind> {
         if self.open.is_some() {
             self.streak = if sign == Sign::Absent { self.streak + 1 } else { 0 };
             let closed = self.open.take_if(|_| self.streak >= to_close)?;
             self.streak = 0;
-            return Some(What::FindingClosed(closed));
+            return Some(EventKind::FindingClosed(closed));
         }
         self.streak = if sign == Sign::Clear { self.streak + 1 } else { 0 };
         let opened = (self.streak >= to_open).then(finding)??;
         self.streak = 0;
-        Some(What::FindingOpened(self.open.insert(opened).clone()))
+        Some(EventKind::FindingOpened(self.open.insert(opened).clone()))
     }
 }
 

@@ -7,15 +7,17 @@ pub mod diagnoser;
 pub mod evaluation;
 pub mod features;
 pub mod forecast;
+#[expect(clippy::disallowed_methods, reason = "it reads the recordings that a caller names")]
 pub mod history;
 mod hold;
 pub mod model;
 pub mod novelty;
 pub mod queue;
 pub mod ranks;
+#[expect(clippy::disallowed_methods, reason = "it reads the recordings that a caller names")]
 pub mod recording;
 pub mod signals;
 pub mod site;
-#[cfg(test)]
-mod testing;
+#[doc(hidden)]
+pub mod testing;
 pub mod topology;

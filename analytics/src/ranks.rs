@@ -118,7 +118,7 @@ impl Ranks {
         let mut earlier = std::mem::replace(&mut self.0, Vec::with_capacity(count)).into_iter().peekable();
         for activity in signals.activities.iter().filter(|activity| !activity.process.is_zombie()) {
             let (key, launch) = (activity.process.identity.key(), (activity.subject, activity.get(C::World)));
-            let Some(rank) = activity.process.identity.rank.filter(|_| launch != (0, None)) else { continue };
+            let (Some(rank), true) = (activity.process.identity.rank, launch != (0, None)) else { continue };
             let last = std::iter::from_fn(|| earlier.next_if(|it| it.0 <= key)).last();
             let mut trace = last.filter(|it| it.0 == key).unwrap_or((key, Trace::default()));
             trace.1.push(activity);
@@ -204,7 +204,7 @@ fn across(cohorts: &[&Cohort], spread: fn(&Cohort) -> &Spread) -> Across {
 /// The one rank that works while all others wait for it in a communication library.
 pub fn sole_worker(cohort: &Cohort) -> Option<Culprit> {
     let is_alone = cohort.ranks > 1 && cohort.is_any_spinning && cohort.in_step.sum == 1.0;
-    cohort.in_step.top.clone().filter(|_| is_alone).map(|top| top.1)
+    if is_alone { cohort.in_step.top.clone().map(|top| top.1) } else { None }
 }
 
 pub fn judge(cohorts: &[&Cohort]) -> Option<Verdict> {
@@ -233,7 +233,7 @@ pub fn judge(cohorts: &[&Cohort]) -> Option<Verdict> {
         let evidence = format!(
             "none of its {ranks} ranks has run application code for {DEADLOCK_SAMPLES} samples, and those that run spin in a communication library"
         );
-        return Some(hang(resting.culprit.filter(|_| resting.sum == 1.0), evidence));
+        return Some(hang(if resting.sum == 1.0 { resting.culprit } else { None }, evidence));
     }
     if across(cohorts, |it| &it.in_step).sum < (ranks / 2.0).max(2.0) {
         return None;

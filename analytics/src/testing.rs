@@ -92,6 +92,7 @@ impl Node {
         self.job().quiet += interval;
     }
 
+    #[expect(clippy::should_implement_trait, reason = "a node never runs out of samples")]
     pub fn next(&mut self) -> Arc<Sample> {
         self.0.sequence += 1;
         self.0.monotonic += self.0.interval;

@@ -55,8 +55,8 @@ pub enum Start {
     Offset(i64),
     /// With the next message of a topic with one partition.
     Next,
-    /// As a bid for a topic's one partition, which one subscriber at a time is granted.
-    Seat,
+    /// As a candidate for a topic's one partition, which one subscriber at a time is granted.
+    Leadership,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -293,7 +293,7 @@ impl Subscription {
             Polled::Sealed(sealed) => sealed,
             Polled::Other(received) => return received,
         };
-        let journal_offset = place.filter(|_| self.topic == Topic::Events).map(|place| place.offset);
+        let journal_offset = if self.topic == Topic::Events { place.map(|place| place.offset) } else { None };
         match (self.bus.key.open_at(self.topic.as_str(), &key, bytes, journal_offset), String::from_utf8(key))
         {
             (Some(payload), Ok(key)) => Received::Message(Message { key, payload, place }),

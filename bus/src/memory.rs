@@ -30,7 +30,7 @@ impl Memory {
         self.subscribers().push((topic, sender));
         Reader {
             queue,
-            first: Some(if start == Start::Seat { Received::Granted } else { Received::CaughtUp }),
+            first: Some(if start == Start::Leadership { Received::Granted } else { Received::CaughtUp }),
         }
     }
 

@@ -5,11 +5,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use relume_bus::{Message, Received, Subscription, Topic};
-use relume_protocol::event::{Entry, What, json_line};
+use relume_control::controller::{Effect, Input, TICK};
+use relume_control::health::Health;
+use relume_protocol::event::{Entry, EventKind, json_line};
 use relume_protocol::frame::Skipped;
 
-use crate::controller::{Effect, Input, TICK};
-use crate::health::Health;
 use crate::probes::Probes;
 use crate::{Shared, lock};
 
@@ -37,9 +37,9 @@ pub fn read_journal(received: Received) -> Result<Option<Work>, (Topic, Skipped)
     })
 }
 
-pub fn read_seat(received: Received) -> Result<Option<Work>, (Topic, Skipped)> {
+pub fn read_leadership(received: Received) -> Result<Option<Work>, (Topic, Skipped)> {
     Ok(matches!(received, Received::Granted | Received::Revoked(_))
-        .then(|| Work::Input(Input::Seat(received == Received::Granted))))
+        .then(|| Work::Input(Input::Leadership(received == Received::Granted))))
 }
 
 pub fn read_health(received: Received) -> Result<Option<Work>, (Topic, Skipped)> {
@@ -117,7 +117,7 @@ impl Control<'_> {
         // What this collector has just found is news, also while it is still reading the journal.
         if self.is_caught_up || self.shared.outbox.wrote(&entry) {
             match &entry.event.what {
-                What::JobSubmitted(_) => tracing::info!(job = ?entry.event.about, "submitted"),
+                EventKind::JobSubmitted(_) => tracing::info!(job = ?entry.event.about, "submitted"),
                 _ => tracing::info!("{}", json.trim_end()),
             }
             self.store();
@@ -137,7 +137,7 @@ impl Control<'_> {
         }
     }
 
-    /// A job's track goes when the roster forgets the job.
+    /// A job's track goes when the cluster's state forgets the job.
     fn track(&self, input: &Input) {
         let Some(tracks) = &self.shared.tracks else { return };
         match input {
@@ -147,7 +147,7 @@ impl Control<'_> {
                     && self.shared.started.elapsed().as_secs().is_multiple_of(FORGET_EVERY_SECONDS) =>
             {
                 let controller = lock(&self.shared.controller);
-                lock(tracks).jobs.retain(|job, _| controller.roster.jobs.contains_key(job));
+                lock(tracks).jobs.retain(|job, _| controller.cluster.jobs.contains_key(job));
             }
             _ => {}
         }
@@ -159,7 +159,7 @@ impl Control<'_> {
         for effect in effects {
             match effect {
                 Effect::Record(entry) => self.shared.outbox.push(&entry),
-                // An order that is lost fails at its deadline, and a duty is repeated.
+                // An order that is lost fails at its deadline, and an agent's command is repeated.
                 Effect::Send { node, message } => {
                     drop(self.shared.bus.post(Topic::Commands, node.as_str(), &json_line(&message)))
                 }

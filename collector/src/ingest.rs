@@ -14,14 +14,14 @@ use jiff::Timestamp;
 use relume_analytics::diagnoser::Diagnoser;
 use relume_analytics::model::Model;
 use relume_bus::{Message, Place, Received, Subscription, Topic};
+use relume_control::health::{Load, Summary};
+use relume_control::pace::Pace;
 use relume_protocol::command::Expiry;
 use relume_protocol::event::json_line;
 use relume_protocol::frame::{Decoder, Part, Passage, Seen, Skipped};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Sample;
 
-use crate::health::{Load, Summary};
-use crate::pace::Pace;
 use crate::{History, ModelFile, Shared};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
@@ -68,7 +68,8 @@ impl Stream {
     fn push(&mut self, part: Part, place: Option<Place>) -> Result<Option<Arc<Sample>>, Skipped> {
         let stands_alone = part.stands_alone();
         let sample = self.decoder.push(part)?;
-        (self.anchor, self.heard) = (if stands_alone { place } else { self.anchor }, Instant::now());
+        self.anchor = if stands_alone { place } else { self.anchor };
+        self.heard = Instant::now();
         Ok(sample)
     }
 }
@@ -143,7 +144,9 @@ impl Ingest {
             Passage::Late | Passage::Context => {}
         }
 
-        if let Some(History { writer, segment_samples, .. }) = self.history.as_mut().filter(|_| is_news) {
+        if let Some(History { writer, segment_samples, .. }) = self.history.as_mut()
+            && is_news
+        {
             if passage == Passage::Live {
                 writer.push(&sample)
             } else {
@@ -180,12 +183,16 @@ impl Ingest {
         let lost =
             self.nodes.extract_if(|_, node| node.partition.is_some_and(|own| partitions.contains(&own)));
         let lost: HashSet<NodeName> = lost.map(|(name, _)| name).collect();
-        self.history.iter_mut().for_each(|history| history.writer.discard(&lost));
+        if let Some(history) = &mut self.history {
+            history.writer.discard(&lost);
+        }
     }
 
     fn expire_history(&mut self) {
         let Some(History { writer, max_age, .. }) = &mut self.history else { return };
-        max_age.iter().for_each(|&age| writer.expire(Timestamp::now() - age));
+        if let Some(age) = *max_age {
+            writer.expire(Timestamp::now() - age);
+        }
         self.shared.metrics.history_bytes.set(writer.bytes() as f64);
     }
 
@@ -231,7 +238,9 @@ impl Node {
         // While a backlog is read, only the wall clocks say how old it is.
         self.lag_seconds =
             if is_live { self.pace.delay() } else { now.time.duration_since(sample.time).as_secs_f64() };
-        if let Some(latest) = shared.samples.as_ref().filter(|_| is_live) {
+        if let Some(latest) = shared.samples.as_ref()
+            && is_live
+        {
             crate::lock(latest).insert(sample.node.clone(), sample.clone());
         }
         let diagnosis = self.diagnoser.step(sample.clone());

@@ -5,14 +5,13 @@
 //!                └─► history                     └─► SQLite
 //! ```
 //!
-//! `ingest`, `control`, `outbox`, `probes` and `http` are threads with no logic of their own. That is in the
-//! diagnoser, in `pace`, in [`controller`], in [`roster`], in [`asks`] and in [`story`]. [`export`] and [`pages`] only look on.
+//! `ingest`, `control`, `outbox`, `probes` and `http` are threads with no logic of their own. That is in the diagnoser
+//! and in [`relume_control`]. [`explanation`], [`export`] and [`pages`] only read.
 
-pub mod asks;
 mod control;
-pub mod controller;
+pub mod explanation;
 pub mod export;
-pub mod health;
+pub mod history;
 mod http;
 pub mod https;
 mod ingest;
@@ -20,17 +19,10 @@ mod journal;
 mod metrics;
 mod model_file;
 mod outbox;
-mod pace;
 pub mod pages;
 mod probes;
-pub mod roster;
-pub mod status;
-pub mod story;
-#[cfg(test)]
-mod testing;
 pub mod token;
 pub mod tracks;
-mod webhook;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -41,21 +33,21 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use relume_analytics::forecast::Forecaster;
-use relume_analytics::history::Writer;
 use relume_analytics::model::Model;
 use relume_bus::{Bus, BusError, Start, Topic};
+use relume_control::controller::{Controller, Now, Rules};
+use relume_control::status::Status;
 use relume_protocol::config::{AlertRule, Tls};
 use relume_protocol::id;
 use relume_store::Replica;
 
-use controller::{Controller, Now, Rules};
 use export::{Exporters, Exports};
+use history::Writer;
 use journal::Journal;
 pub use journal::{EventPage, JournalError};
 use metrics::Metrics;
 pub use model_file::ModelFile;
 use outbox::Outbox;
-use status::Status;
 use tracks::Tracks;
 
 const QUEUED_INPUTS: usize = 4096;
@@ -142,14 +134,14 @@ pub struct Collector {
 impl Collector {
     pub fn start(bus: Bus, settings: Settings) -> Result<Self, CollectorError> {
         let mut controller = Controller::new(settings.name, settings.rules, id::random());
-        controller.roster.outlook.forecaster = settings.forecaster;
+        controller.cluster.predictors.forecaster = settings.forecaster;
         let metrics = Metrics::new();
         let restore = |entry: &relume_protocol::event::Entry| {
             controller.restore(entry).map(|()| metrics.tally.count(&entry.event))
         };
         let (journal, next_offset) = Journal::open(settings.journal.as_deref(), restore)?;
         let events = bus.subscribe(Topic::Events, Start::Offset(next_offset))?;
-        let seat = bus.subscribe(Topic::Events, Start::Seat)?;
+        let leadership = bus.subscribe(Topic::Events, Start::Leadership)?;
         let health = bus.subscribe(Topic::Health, Start::Next)?;
         let telemetry = bus.subscribe(Topic::Telemetry, Start::Committed)?;
         let shared = Arc::new(Shared {
@@ -168,13 +160,16 @@ impl Collector {
         }
         let exporters = Exporters::start(settings.exports, &shared)?;
         let (work, inbox) = sync_channel(QUEUED_INPUTS);
-        let probes = probes::Probes::new(settings.store, work.clone());
+        let probes = {
+            let work = work.clone();
+            probes::Probes::new(settings.store, move |input| drop(work.send(control::Work::Input(input))))
+        };
         let ingest =
             ingest::Ingest::new(shared.clone(), settings.model, settings.model_file, settings.history);
         let mut threads = vec![spawn("ingest", move || ingest.run(telemetry))?];
         let readers: [(_, control::Reader, _); 3] = [
             ("journal", control::read_journal, events),
-            ("seat", control::read_seat, seat),
+            ("leadership", control::read_leadership, leadership),
             ("health", control::read_health, health),
         ];
         for (name, read, subscription) in readers {

@@ -2,14 +2,13 @@
 //! nothing else.
 
 use std::collections::HashSet;
-use std::sync::mpsc::{Receiver, Sender, SyncSender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
+use relume_control::controller::Input;
 use relume_protocol::id::JobId;
 use relume_store::{Replica, read_heartbeat};
 
-use crate::control::Work;
-use crate::controller::Input;
 use crate::lock;
 
 const THREADS: usize = 16;
@@ -18,7 +17,7 @@ type Probe = (JobId, u32);
 
 struct Pool {
     store: Option<Replica>,
-    work: SyncSender<Work>,
+    answer: Box<dyn Fn(Input) + Send + Sync>,
     queue: Mutex<Receiver<Probe>>,
     unanswered: Mutex<HashSet<Probe>>,
 }
@@ -30,10 +29,15 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(store: Option<Replica>, work: SyncSender<Work>) -> Self {
+    pub fn new(store: Option<Replica>, answer: impl Fn(Input) + Send + Sync + 'static) -> Self {
         let (queue, waiting) = channel();
         Self {
-            pool: Arc::new(Pool { store, work, queue: Mutex::new(waiting), unanswered: Mutex::default() }),
+            pool: Arc::new(Pool {
+                store,
+                answer: Box::new(answer),
+                queue: Mutex::new(waiting),
+                unanswered: Mutex::default(),
+            }),
             queue,
             threads: 0,
         }
@@ -59,9 +63,7 @@ impl Pool {
             let read = self.store.as_ref().map_or(Ok(None), |store| read_heartbeat(store, &job, placement));
             lock(&self.unanswered).remove(&(job.clone(), placement));
             match &read {
-                Ok(read) => {
-                    drop(self.work.send(Work::Input(Input::Heartbeat { job, placement, read: *read })))
-                }
+                Ok(read) => (self.answer)(Input::Heartbeat { job, placement, read: *read }),
                 Err(error) if !is_failing => {
                     tracing::warn!("{error}; without its heartbeat, no job is taken over")
                 }

@@ -5,6 +5,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jiff::Timestamp;
 use relume_bus::ClusterKey;
+use relume_control::admission::Caller;
 use relume_protocol::event::json_line;
 use serde::{Deserialize, Serialize};
 
@@ -16,13 +17,6 @@ pub fn trimmed(text: &str) -> String {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned()
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Caller {
-    /// `None` for the token that `relume init` wrote.
-    pub uid: Option<u32>,
-    pub is_operator: bool,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Claims {
     #[serde(flatten)]
@@ -30,28 +24,15 @@ struct Claims {
     expires: i64,
 }
 
-impl Caller {
-    pub const OPERATOR: Self = Self { uid: None, is_operator: true };
-
-    pub fn to_token(&self, key: &ClusterKey, expires: Timestamp) -> String {
-        let claims = json_line(&Claims { caller: self.clone(), expires: expires.as_second() });
-        format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(key.seal(PURPOSE, b"", &claims)))
-    }
-
-    pub fn of_token(token: &str, key: &ClusterKey, now: Timestamp) -> Option<Self> {
-        let sealed = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?;
-        let claims: Claims = serde_json::from_slice(&key.open(PURPOSE, b"", sealed)?).ok()?;
-        (now.as_second() < claims.expires).then_some(claims.caller)
-    }
+pub fn issue(caller: &Caller, key: &ClusterKey, expires: Timestamp) -> String {
+    let claims = json_line(&Claims { caller: caller.clone(), expires: expires.as_second() });
+    format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(key.seal(PURPOSE, b"", &claims)))
 }
 
-impl std::fmt::Display for Caller {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.uid {
-            Some(uid) => write!(f, "{} {uid}", if self.is_operator { "operator" } else { "user" }),
-            None => f.write_str("the operator"),
-        }
-    }
+pub fn verify(token: &str, key: &ClusterKey, now: Timestamp) -> Option<Caller> {
+    let sealed = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?;
+    let claims: Claims = serde_json::from_slice(&key.open(PURPOSE, b"", sealed)?).ok()?;
+    (now.as_second() < claims.expires).then_some(claims.caller)
 }
 
 #[cfg(test)]
@@ -62,23 +43,13 @@ mod tests {
     fn a_token_holds_for_its_cluster_until_it_expires_and_cannot_be_edited() {
         let (key, user) = (ClusterKey::generate(), Caller { uid: Some(1000), is_operator: false });
         let at = |second| Timestamp::from_second(second).unwrap();
-        let token = user.to_token(&key, at(100));
-        assert_eq!(Caller::of_token(&token, &key, at(99)), Some(user));
-        assert_eq!(
-            Caller::of_token(&token, &key, at(100)).or(Caller::of_token(
-                &token,
-                &ClusterKey::generate(),
-                at(0)
-            )),
-            None
-        );
+        let token = issue(&user, &key, at(100));
+        assert_eq!(verify(&token, &key, at(99)), Some(user));
+        assert_eq!(verify(&token, &key, at(100)).or(verify(&token, &ClusterKey::generate(), at(0))), None);
 
         let mut sealed = URL_SAFE_NO_PAD.decode(&token[PREFIX.len()..]).unwrap();
         let digit = sealed.iter().position(|&byte| byte == b'1').unwrap();
         sealed[digit] = b'2';
-        assert_eq!(
-            Caller::of_token(&format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(sealed)), &key, at(0)),
-            None
-        );
+        assert_eq!(verify(&format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(sealed)), &key, at(0)), None);
     }
 }

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_analytics::diagnoser::{Assessment, RankUse};
+use relume_control::health::Summary;
 use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
-
-use crate::health::Summary;
 
 /// Shared out among the tracks, each of which gets between the next two.
 const ALL_POINTS: usize = 500_000;
@@ -158,7 +157,7 @@ impl Tracks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::at;
+    use relume_control::testing::at;
 
     #[test]
     fn a_week_fits_and_stays_fine_around_a_finding_and_keeps_its_mean() {

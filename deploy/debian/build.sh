@@ -6,8 +6,8 @@ umask 022
 repo=$(realpath "$(dirname "$0")/../..") out=$PWD
 binaries=${RELUME_BINARIES:-}
 if [ -z "$binaries" ]; then
-    cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-    binaries=${CARGO_TARGET_DIR:-$repo/target}/release
+    cargo build --profile packaging --locked --manifest-path "$repo/Cargo.toml"
+    binaries=${CARGO_TARGET_DIR:-$repo/target}/packaging
 fi
 binaries=$(realpath "$binaries") work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -52,7 +52,8 @@ fn flood(links: &[Vec<usize>], is_open: &mut [bool], start: usize) -> (usize, us
     let (mut size, mut depth, mut queue) = (0, 0, VecDeque::from([(start, 0)]));
     while let Some((node, hops)) = queue.pop_front() {
         if std::mem::take(&mut is_open[node]) {
-            (size, depth) = (size + 1, hops);
+            size += 1;
+            depth = hops;
             queue.extend(links[node].iter().map(|&next| (next, hops + 1)));
         }
     }

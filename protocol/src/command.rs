@@ -4,17 +4,24 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Action, ActionKind, Entry, JobRef, What};
+use crate::event::{Action, ActionKind, Entry, EventKind, JobRef};
+pub use crate::expiry::Expiry;
 use crate::health::Peer;
 use crate::id::{ActionId, JobId, NodeName};
 use crate::sample::JobSample;
+
+// Type aliases would not let a program import the variants.
+#[deprecated(note = "its name is `AgentCommand`")]
+pub use AgentCommand as Duty;
+#[deprecated(note = "its name is `LocalRequest`")]
+pub use LocalRequest as Wish;
 
 /// A message on the commands topic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum ToAgent {
     Command(Command),
-    Duty { duty: Duty, expires: Expiry },
+    Duty { duty: AgentCommand, expires: Expiry },
 }
 
 impl ToAgent {
@@ -30,14 +37,14 @@ impl ToAgent {
     }
 }
 
-pub fn is_order(what: &What) -> bool {
-    matches!(what, What::ActionStarted(_) | What::CancelRequested { .. })
+pub fn is_order(what: &EventKind) -> bool {
+    matches!(what, EventKind::ActionStarted(_) | EventKind::CancelRequested { .. })
 }
 
 /// What the controller wants of an agent. It is repeated until the agent's report shows it done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Duty {
+pub enum AgentCommand {
     Start(Box<Start>),
     /// End a runner whose job has been placed again, or is over.
     Evict {
@@ -70,19 +77,6 @@ pub struct Command {
     pub expires: Option<Expiry>,
 }
 
-/// A moment on one agent's monotonic clock, so that no wall clock can revive an order or void it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Expiry {
-    pub agent_run: u64,
-    pub monotonic: Duration,
-}
-
-impl Expiry {
-    pub fn has_passed(&self, agent_run: u64, monotonic: Duration) -> bool {
-        agent_run != self.agent_run || monotonic > self.monotonic
-    }
-}
-
 /// The longest line on the socket between runner and agent.
 pub const MAX_LINE_BYTES: u64 = 256 << 10;
 
@@ -112,7 +106,7 @@ pub enum FromAgent {
 /// What a job's owner asks of its runner directly, on the same host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wish {
+pub enum LocalRequest {
     Act { id: ActionId, action: ActionKind, force: bool },
     Cancel,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::command::Expiry;
+use crate::expiry::Expiry;
 use crate::id::{JobId, NodeName};
 use crate::text::word_enum;
 
@@ -26,12 +26,12 @@ pub struct NodeReport {
     pub counts: Counts,
     #[serde(default)]
     pub facts: Facts,
-    /// `None` from an agent that knows no [`crate::command::Duty::Drain`].
+    /// `None` from an agent that knows no [`crate::command::AgentCommand::Drain`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm_drain: Option<SlurmDrain>,
 }
 
-/// What has come of the wish that Slurm drain a node.
+/// What has come of the request that Slurm drain a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SlurmDrain {

@@ -4,6 +4,7 @@ pub mod command;
 pub mod config;
 pub mod counters;
 pub mod event;
+mod expiry;
 pub mod frame;
 pub mod health;
 pub mod id;

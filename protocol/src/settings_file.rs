@@ -160,7 +160,8 @@ impl SettingsFile {
         let (mut table, mut offset) = (Some(root.get_ref()), None);
         for name in key.split('.') {
             let Some((found, value)) = table.and_then(|table| table.get_key_value(name)) else { break };
-            (table, offset) = (value.get_ref().as_table(), Some(found.span().start));
+            table = value.get_ref().as_table();
+            offset = Some(found.span().start);
         }
         offset.map(|offset| self.line_at(offset))
     }

@@ -4,12 +4,12 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use relume_agent::runner::wishes;
 use relume_collector::EventPage;
-use relume_collector::asks::{Answer, Options};
-use relume_protocol::command::Wish;
-use relume_protocol::event::{ActionKind, Event, JobRef, Outcome, What, words};
+use relume_control::admission::{Answer, Options};
+use relume_protocol::command::LocalRequest;
+use relume_protocol::event::{ActionKind, Event, EventKind, JobRef, Outcome, words};
 use relume_protocol::id::{self, ActionId, NodeName};
+use relume_runner::local;
 use serde::Deserialize;
 
 use super::events::print;
@@ -19,7 +19,7 @@ use crate::local_jobs;
 use crate::source::Source;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// For a local runner to take a wish.
+/// For a local runner to take a request.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
@@ -148,7 +148,7 @@ fn on_job(
             report,
         ),
         None if action == Some(ActionKind::Migrate) => site.source.site().map(drop),
-        None => wish(&job, action, options.force, report),
+        None => request(&job, action, options.force, report),
     }
 }
 
@@ -162,8 +162,10 @@ impl<W: Write> Report<'_, W> {
     /// Fails for what was not done.
     fn show(&mut self, event: &Event) -> anyhow::Result<()> {
         let is_done = match &event.what {
-            What::ActionWithheld(_) => false,
-            What::ActionFinished { outcome, .. } => matches!(outcome, Outcome::Succeeded | Outcome::Unknown),
+            EventKind::ActionWithheld(_) => false,
+            EventKind::ActionFinished { outcome, .. } => {
+                matches!(outcome, Outcome::Succeeded | Outcome::Unknown)
+            }
             _ => true,
         };
         if is_done || self.json {
@@ -177,8 +179,12 @@ impl<W: Write> Report<'_, W> {
 /// Whether `event` is the end of the action, or else of the job.
 fn ends(event: &Event, action: Option<&ActionId>, job: Option<&JobRef>) -> bool {
     match &event.what {
-        What::ActionFinished { action: ended, .. } | What::ActionWithheld(ended) => Some(&ended.id) == action,
-        What::JobFinished { .. } => event.about.as_ref().map(|it| &it.job_id) == job.map(|it| &it.job_id),
+        EventKind::ActionFinished { action: ended, .. } | EventKind::ActionWithheld(ended) => {
+            Some(&ended.id) == action
+        }
+        EventKind::JobFinished { .. } => {
+            event.about.as_ref().map(|it| &it.job_id) == job.map(|it| &it.job_id)
+        }
         _ => false,
     }
 }
@@ -186,7 +192,7 @@ fn ends(event: &Event, action: Option<&ActionId>, job: Option<&JobRef>) -> bool 
 fn ask(client: &Client, path: &str, options: &Options, mut report: Report<impl Write>) -> anyhow::Result<()> {
     let Answer { event: first, mut after } = client.post(path, options)?;
     report.show(&first)?;
-    let action = if let What::ActionStarted(action) = &first.what { Some(&action.id) } else { None };
+    let action = if let EventKind::ActionStarted(action) = &first.what { Some(&action.id) } else { None };
     while report.wait {
         std::thread::sleep(LOOK_EVERY);
         // The collector may be failing over.
@@ -200,13 +206,14 @@ fn ask(client: &Client, path: &str, options: &Options, mut report: Report<impl W
     Ok(())
 }
 
-fn wish(
+fn request(
     wanted: &str,
     action: Option<ActionKind>,
     force: bool,
     mut report: Report<impl Write>,
 ) -> anyhow::Result<()> {
-    let about = |job: &local_jobs::LocalJob| job.entries.last()?.event.about.clone().filter(|_| job.is_live);
+    let about =
+        |job: &local_jobs::LocalJob| if job.is_live { job.entries.last()?.event.about.clone() } else { None };
     let is_wanted = |about: &JobRef| about.job == wanted || about.job_id.as_str() == wanted;
     let found: Vec<_> = local_jobs::all()
         .iter()
@@ -224,8 +231,12 @@ fn wish(
         .into());
     };
     let id = action.map(|_| ActionId::new(id::random(), 1));
-    let wish = action.zip(id.clone()).map_or(Wish::Cancel, |(action, id)| Wish::Act { id, action, force });
-    wishes::send(&job.job_id, &wish)
+    let request = action.zip(id.clone()).map_or(LocalRequest::Cancel, |(action, id)| LocalRequest::Act {
+        id,
+        action,
+        force,
+    });
+    local::send(&job.job_id, &request)
         .with_context(|| format!("cannot reach the runner of {}; is it on another host?", job.job_id))?;
 
     // A cancel has no event of its own before the job's end.
@@ -242,7 +253,7 @@ fn wish(
         let events: Vec<_> = now.entries.iter().skip(*known).map(|entry| &entry.event).collect();
         let started = events
             .iter()
-            .find(|event| matches!(&event.what, What::ActionStarted(it) if Some(&it.id) == id.as_ref()));
+            .find(|event| matches!(&event.what, EventKind::ActionStarted(it) if Some(&it.id) == id.as_ref()));
         match (events.iter().find(|event| ends(event, id.as_ref(), Some(job))), started) {
             (Some(last), _) => return report.show(last),
             (None, Some(started)) if !report.wait => return report.show(started),

@@ -7,14 +7,14 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::Context;
-use relume_agent::daemon::{Agent, Site};
+use relume_agent::{Agent, Site};
 use relume_analytics::forecast::Forecaster;
-use relume_analytics::history::Writer;
 use relume_analytics::recording::JobLog;
 use relume_bus::{Bus, ClusterKey};
-use relume_collector::controller::Rules;
-use relume_collector::export::{Alertmanagers, Exports, Otlp};
+use relume_collector::export::{Alertmanagers, ExportError, Exports, Otlp};
+use relume_collector::history::Writer;
 use relume_collector::{Collector, History, Http, Settings};
+use relume_control::controller::Rules;
 use relume_protocol::config::{Config, Mode, parse_address};
 use relume_protocol::units::{parse_duration, parse_size};
 use relume_store::Access;
@@ -104,7 +104,7 @@ impl Collecting {
     ) -> anyhow::Result<Settings> {
         let writer = Writer::open(&state.join("history"), self.history_limit)?;
         Ok(Settings {
-            name: format!("{}:{}", relume_agent::host_name(), http.listener.local_addr()?.port()),
+            name: format!("{}:{}", relume_host::host_name(), http.listener.local_addr()?.port()),
             rules,
             model_file: self.model.model.clone().map(relume_collector::ModelFile::new),
             model: self.model.load()?,
@@ -126,10 +126,11 @@ pub fn listen(address: &str, scheme: &str) -> anyhow::Result<TcpListener> {
 }
 
 pub fn exports(config: Option<&Config>) -> Result<Exports, Wrong> {
+    let wrong = |error: ExportError| Wrong(error.to_string());
     let alertmanagers = config.and_then(|config| config.alertmanager.as_ref()).map(Alertmanagers::new);
     Ok(Exports {
-        alertmanagers: alertmanagers.transpose().map_err(Wrong)?.unwrap_or_default(),
-        otlp: Otlp::from_environment().map_err(Wrong)?,
+        alertmanagers: alertmanagers.transpose().map_err(wrong)?.unwrap_or_default(),
+        otlp: Otlp::from_environment().map_err(wrong)?,
     })
 }
 
@@ -195,7 +196,7 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
         peer_socket: None,
         gpu: Default::default(),
     };
-    let agent = Agent::start(bus, relume_agent::host_name(), sampling.interval, Some(site))?;
+    let agent = Agent::start(bus, relume_host::host_name(), sampling.interval, Some(site))?;
     agent.listen(listener);
     serve(collector, Some(agent), &stopping)
 }
@@ -206,7 +207,9 @@ fn serve(collector: Collector, agent: Option<Agent>, stopping: &Receiver<()>) ->
         let is_alive = collector.is_alive() && agent.as_ref().is_none_or(Agent::is_alive);
         anyhow::ensure!(is_alive, "a thread has failed; the log above says why");
     }
-    agent.into_iter().for_each(Agent::stop);
+    if let Some(it) = agent {
+        Agent::stop(it);
+    }
     collector.stop();
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use relume_protocol::event::{Event, Reason, What, words};
+use relume_protocol::event::{Event, EventKind, Reason, words};
 use relume_protocol::text::Plain;
 use relume_protocol::units::span;
 use rustix::process::{Pid, Signal, kill_process};
@@ -93,28 +93,28 @@ pub fn run(Args {}: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     let output = BufReader::new(protected.0.stdout.take().context("the job has no output")?);
     std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
     let mut events = BufReader::new(File::open(folder.join("events"))?);
-    let mut story = Story::new(&folder, out);
-    story.tell(
+    let mut demo = Demo::new(&folder, out);
+    demo.tell(
         "fault",
         "1 of 3, a leak: rank 1 takes 32 MiB more each second, and the job's limit is 256 MiB",
     )?;
     loop {
         ensure!(stopping.try_recv().is_err(), "the demo was interrupted");
-        ensure!(story.started.elapsed() < GIVE_UP_AFTER, "the demo is stuck; is this machine overloaded?");
+        ensure!(demo.started.elapsed() < GIVE_UP_AFTER, "the demo is stuck; is this machine overloaded?");
         let line = lines.recv_timeout(Duration::from_millis(50));
-        story.read_events(&mut events)?;
+        demo.read_events(&mut events)?;
         match line {
-            Ok(line) => story.follow(&line)?,
+            Ok(line) => demo.follow(&line)?,
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => break,
         }
     }
     let (status, _) = (protected.0.wait()?, undisturbed.0.wait()?);
     ensure!(status.success(), "the protected job failed:\n{}", std::fs::read_to_string(folder.join("log"))?);
-    story.conclude()
+    demo.conclude()
 }
 
-struct Story<'a, W> {
+struct Demo<'a, W> {
     folder: &'a Path,
     out: &'a mut W,
     started: Instant,
@@ -131,7 +131,7 @@ struct Story<'a, W> {
     restarts: usize,
 }
 
-impl<'a, W: Write> Story<'a, W> {
+impl<'a, W: Write> Demo<'a, W> {
     fn new(folder: &'a Path, out: &'a mut W) -> Self {
         Self {
             folder,
@@ -186,17 +186,18 @@ impl<'a, W: Write> Story<'a, W> {
     fn retell(&mut self, event: &Event) -> std::io::Result<()> {
         let sentence = words::sentence(event, Some(self.folder));
         match &event.what {
-            What::FindingOpened(_) => self.tell("saw", &sentence)?,
-            What::ActionStarted(action) if action.reason == Reason::Crash => {
+            EventKind::FindingOpened(_) => self.tell("saw", &sentence)?,
+            EventKind::ActionStarted(action) if action.reason == Reason::Crash => {
                 self.tell("saw", &format!("the job died: {}", action.detail))?;
             }
-            What::ActionStarted(_) | What::ActionWithheld(_) => self.tell("did", &sentence)?,
-            What::CheckpointCompleted { step, .. } => self.saved_step = step.unwrap_or(0),
-            What::AttemptEnded { step, .. } => self.ended_at = *step,
-            What::AttemptStarted { .. } => {
+            EventKind::ActionStarted(_) | EventKind::ActionWithheld(_) => self.tell("did", &sentence)?,
+            EventKind::CheckpointCompleted { step, .. } => self.saved_step = step.unwrap_or(0),
+            EventKind::AttemptEnded { step, .. } => self.ended_at = *step,
+            EventKind::AttemptStarted { .. } => {
                 let Some(ended_at) = self.ended_at.take() else { return Ok(()) };
                 let lost = ended_at.saturating_sub(self.saved_step);
-                (self.lost_steps, self.restarts) = (self.lost_steps + lost, self.restarts + 1);
+                self.lost_steps += lost;
+                self.restarts += 1;
                 self.tell(
                     "did",
                     &format!("resumed the job from its checkpoint of step {}", self.saved_step),

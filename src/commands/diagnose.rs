@@ -6,7 +6,7 @@ use std::sync::Arc;
 use relume_analytics::diagnoser::{Diagnoser, Diagnosis};
 use relume_analytics::recording::{self, RecordingError};
 use relume_analytics::site::{Heard, Worlds};
-use relume_protocol::event::What;
+use relume_protocol::event::EventKind;
 use relume_protocol::sample::Sample;
 
 use super::events::print;
@@ -47,7 +47,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         ));
         events.extend(worlds.forget(now, sample.time));
         for event in events {
-            findings += u64::from(matches!(event.what, What::FindingOpened(_)));
+            findings += u64::from(matches!(event.what, EventKind::FindingOpened(_)));
             if printed.is_ok() {
                 printed = counter.suspend(|| print(&event, args.json, out));
             }
@@ -71,7 +71,8 @@ fn replay_ahead(path: &Path, each: impl FnMut(Arc<Sample>)) -> Result<(), Record
                 rows += 1 + sample.processes.len();
                 batch.push(sample);
                 if rows >= BATCH_ROWS {
-                    (rows, _) = (0, sender.send(std::mem::take(&mut batch)));
+                    rows = 0;
+                    _ = sender.send(std::mem::take(&mut batch));
                 }
             });
             let _ = sender.send(batch);

@@ -1,16 +1,16 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use relume_agent::sampler::procfs::Proc;
-use relume_agent::sampler::{cgroup, gaps, gpu};
-use relume_agent::slurm::Allocation;
-use relume_agent::socket::Address;
 use relume_bus::{Bus, ClusterKey};
-use relume_collector::status::{NodeStatus, Status};
+use relume_control::status::{NodeStatus, Status};
+use relume_host::procfs::Proc;
+use relume_host::sampler::{cgroup, gaps, gpu};
 use relume_protocol::config::Config;
 use relume_protocol::event::json_line;
 use relume_protocol::text::Plain;
 use relume_protocol::units::size;
+use relume_runner::slurm::Allocation;
+use relume_runner::socket::Address;
 use serde::Serialize;
 
 use crate::client::Client;
@@ -73,7 +73,7 @@ fn host() -> Vec<Check> {
     let mut proc = Proc::host();
     let mut checks: Vec<_> = gaps::survey(&mut proc)
         .into_iter()
-        .map(|sight| Check::unless(sight.what, "limited", sight.gap))
+        .map(|coverage| Check::unless(coverage.what, "limited", coverage.gap))
         .collect();
     checks.push(match cgroup::memory_limit(&mut proc, Path::new(cgroup::MOUNT)) {
         Some(limit) => Check::ok("memory limit", format!("{} for a job without memory_limit", size(limit))),
@@ -85,7 +85,7 @@ fn host() -> Vec<Check> {
         Some(address) => Check::ok("agent", format!("`relume run` attaches to {address}")),
         None => Check::ok("agent", "none answers, so `relume run` diagnoses by itself"),
     });
-    checks.push(match relume_agent::criu::trial(None) {
+    checks.push(match relume_runner::criu::trial(None) {
         Ok(version) => Check::ok("CRIU", format!("{version} has saved and restored a process")),
         Err(cause) => {
             Check::unless("CRIU", "limited", Some(format!("{cause}. Only format = \"criu\" needs it")))
@@ -94,7 +94,7 @@ fn host() -> Vec<Check> {
     checks.push(match gpu::survey() {
         Ok(names) if names.is_empty() => Check::ok("GPUs", "there are none that NVML knows"),
         Ok(names) => Check::ok("GPUs", names.join(", ")),
-        Err(cause) => Check::unless("GPUs", "limited", Some(cause)),
+        Err(cause) => Check::unless("GPUs", "limited", Some(cause.to_string())),
     });
     checks.extend(Allocation::from_environment().map(|mut allocation| match allocation.fate() {
         Ok(_) => Check::ok("Slurm", format!("it answers for job {}", allocation.number)),

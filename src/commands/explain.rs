@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use relume_collector::story::Story;
+use relume_collector::explanation::Explanation;
 use relume_protocol::event::{json_line, words};
 use relume_protocol::text::Plain;
 
@@ -21,29 +21,29 @@ pub struct Args {
     json: bool,
 }
 
-pub fn fetch(client: Option<&Client>, id: &str) -> anyhow::Result<Story> {
+pub fn fetch(client: Option<&Client>, id: &str) -> anyhow::Result<Explanation> {
     match client {
         Some(client) => client.get(&format!("explain/{}", segment(id))),
-        None => Ok(local_jobs::records(&local_jobs::all())?.timeline(id)?.story),
+        None => Ok(local_jobs::records(&local_jobs::all())?.timeline(id)?.explanation),
     }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let story = fetch(args.source.client()?.as_ref(), &args.id)?;
-    Ok(if args.json { out.write_all(&json_line(&story)) } else { print(&story, out) }?)
+    let explanation = fetch(args.source.client()?.as_ref(), &args.id)?;
+    Ok(if args.json { out.write_all(&json_line(&explanation)) } else { print(&explanation, out) }?)
 }
 
-pub fn print(story: &Story, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "{}\n", Plain(&story.title))?;
-    let width = story.facts.iter().map(|fact| fact.name.len()).max().unwrap_or(0);
-    for fact in &story.facts {
+pub fn print(explanation: &Explanation, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "{}\n", Plain(&explanation.title))?;
+    let width = explanation.facts.iter().map(|fact| fact.name.len()).max().unwrap_or(0);
+    for fact in &explanation.facts {
         writeln!(out, "{:width$}  {}", Plain(&fact.name).to_string(), Plain(&fact.text))?;
     }
-    for id in story.awaiting.iter().filter_map(|event| event.what.id()) {
+    for id in explanation.awaiting.iter().filter_map(|event| event.what.id()) {
         writeln!(out, "\nIt awaits `relume approve {id}` or `relume reject {id}`.")?;
     }
-    if !story.events.is_empty() {
+    if !explanation.events.is_empty() {
         writeln!(out)?;
     }
-    story.events.iter().try_for_each(|event| writeln!(out, "{}", words::journal_line(event)))
+    explanation.events.iter().try_for_each(|event| writeln!(out, "{}", words::journal_line(event)))
 }

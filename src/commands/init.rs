@@ -60,7 +60,7 @@ fn parse_property(text: &str) -> Result<(String, String), String> {
 
 /// A plain path starts from here.
 fn parse_store(text: &str) -> Result<StoreUrl, String> {
-    let absolute = std::path::absolute(text).ok().filter(|_| !text.contains("://"));
+    let absolute = if text.contains("://") { None } else { std::path::absolute(text).ok() };
     absolute.map_or_else(|| text.parse(), |path| Ok(StoreUrl::Folder(path)))
 }
 

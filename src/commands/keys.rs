@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use relume_agent::runner::User;
 use relume_bus::{Bus, ClusterKey};
-use relume_collector::token::Caller;
+use relume_control::admission::Caller;
 use relume_protocol::config::Config;
 use relume_protocol::event::json_line;
 use relume_protocol::units::parse_duration;
+use relume_runner::site::User;
 
 use crate::daemon::Wrong;
 
@@ -80,7 +80,7 @@ pub fn token(args: &TokenArgs, out: &mut impl Write) -> anyhow::Result<()> {
         Caller { uid: Some(args.user), is_operator: args.role == Role::Operator },
         Timestamp::now() + args.expires,
     );
-    let token = caller.to_token(&key, expires);
+    let token = relume_collector::token::issue(&caller, &key, expires);
     if args.json {
         return Ok(out.write_all(&json_line(
             &serde_json::json!({"token": token, "uid": args.user, "expires": expires}),

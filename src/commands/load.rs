@@ -80,7 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         steps: args.steps,
         step_time: args.step_time,
         schedule: Schedule { usual, phases: args.phases, jitter: args.jitter, seed: args.seed },
-        leak_bytes_per_second: args.leak.filter(|_| leaks_now).unwrap_or(0),
+        leak_bytes_per_second: if leaks_now { args.leak.unwrap_or(0) } else { 0 },
         leak_up_to_bytes: args.leak_up_to,
         checkpoints: args.checkpoints.map(|folder| (folder, args.checkpoint_every)),
         resume: std::env::var_os("RELUME_CHECKPOINT").map(PathBuf::from),

@@ -5,16 +5,16 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use relume_agent::runner::{Begin, Runner, rehearsal};
-use relume_agent::slurm::Allocation;
 use relume_protocol::event::json_line;
 use relume_protocol::job_file::Interval;
 use relume_protocol::text::Plain;
 use relume_protocol::units::parse_duration;
+use relume_runner::slurm::Allocation;
+use relume_runner::{Begin, Runner, rehearsal};
 
 use super::run::{JobChoice, plan};
 use crate::daemon::Wrong;
-use crate::witness::Witness;
+use crate::event_printer::EventPrinter;
 use crate::{local_jobs, narrate};
 
 /// Start a job, have it save, kill it and resume it, and say whether its step count carried on. It is then stopped, and
@@ -41,7 +41,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Wrong("the job has no checkpoints to resume from; give it a [checkpoint] table, or --format".into())
     })?
     .interval = Interval::Never;
-    (job.max_restarts, job.slurm_requeue) = (job.max_restarts.max(Some(1)), false);
+    job.max_restarts = job.max_restarts.max(Some(1));
+    job.slurm_requeue = false;
     let folder = job.folder.clone();
     let runner = Runner::open(adapted, &state, &Begin::Resume)?.within(Allocation::from_environment());
     local_jobs::register(&state);
@@ -50,8 +51,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // The verdict alone goes to standard output.
     let mut out = File::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdout(), 0)?);
     rustix::stdio::dup2_stdout(std::io::stderr())?;
-    let mut witness = Witness::new(None);
-    let verdict = rehearsal::rehearse(runner, args.within, |event| witness.see(event, &folder))?;
+    let mut printer = EventPrinter::new(None);
+    let verdict = rehearsal::rehearse(runner, args.within, |event| printer.see(event, &folder))?;
     let head = match verdict.carried_on {
         Some(true) => "The job resumes",
         Some(false) => "The job does not resume",

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use relume_analytics::diagnoser::Diagnoser;
 use relume_analytics::history;
 use relume_analytics::model::Model;
-use relume_collector::story::{Digest, Timeline};
+use relume_collector::explanation::{Digest, Timeline};
 use relume_collector::tracks::Track;
 use relume_collector::{EventPage, pages};
 use relume_protocol::event::{Event, json_line};
@@ -54,21 +54,23 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
             if args.json {
                 return Ok(out.write_all(&json_line(&digest))?);
             }
-            Timeline { story: digest.story(), events: Vec::new(), points: Vec::new() }
+            Timeline { explanation: digest.explanation(), events: Vec::new(), points: Vec::new() }
         }
     };
     match &args.html {
         Some(path) => std::fs::write(path, pages::file(&timeline, Timestamp::now())?)
             .with_context(|| Wrong(format!("cannot write {path:?}"))),
         None if args.json => Ok(out.write_all(&json_line(&timeline))?),
-        None => Ok(explain::print(&timeline.story, out)?),
+        None => Ok(explain::print(&timeline.explanation, out)?),
     }
 }
 
 fn of_local_job(wanted: &str, needs_points: bool) -> anyhow::Result<Timeline> {
     let jobs = local_jobs::all();
     let mut timeline = local_jobs::records(&jobs)?.timeline(wanted)?;
-    if let Some(id) = timeline.story.job.as_ref().map(|job| &job.job_id).filter(|_| needs_points) {
+    if let Some(id) = timeline.explanation.job.as_ref().map(|job| &job.job_id)
+        && needs_points
+    {
         let is_its = |job: &&LocalJob| {
             job.entries.iter().any(|it| it.event.about.as_ref().is_some_and(|about| about.job_id == *id))
         };

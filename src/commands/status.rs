@@ -1,7 +1,7 @@
 use std::io::Write;
 
 use jiff::Timestamp;
-use relume_collector::status::{JobStatus, NodeStatus, Status};
+use relume_control::status::{JobStatus, NodeStatus, Status};
 use relume_protocol::event::{json_line, words};
 use relume_protocol::text::Plain;
 

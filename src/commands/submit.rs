@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use relume_agent::applications::AdaptedJob;
-use relume_agent::runner::placed::output_path;
-use relume_collector::asks::Answer;
+use relume_control::admission::Answer;
 use relume_protocol::event::{Priority, Terms, json_line};
 use relume_protocol::job_file::JobFile;
 use relume_protocol::submission::{NewJob, Submission};
 use relume_protocol::units::parse_duration;
+use relume_runner::applications::AdaptedJob;
+use relume_runner::site::placed::output_path;
 use rustix::fs::Mode;
 
 use super::keys::parse_user;

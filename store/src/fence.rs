@@ -92,7 +92,8 @@ impl<L: Log> Fence<L> {
     pub fn open(mut log: L, placement: Option<u32>, holder: u64) -> Result<Self, FenceError> {
         let (mut known, mut absent) = (0, 0);
         while log.read(absent)?.is_some() {
-            (known, absent) = (absent + 1, 2 * absent + 1);
+            known = absent + 1;
+            absent = 2 * absent + 1;
         }
         while known < absent {
             let middle = known.midpoint(absent);
@@ -176,7 +177,8 @@ impl<L: Log> Fence<L> {
             }
             let tried = self.next;
             if self.log.create(tried, json_line(&state))? {
-                (self.state, self.next) = (state, tried + 1);
+                self.state = state;
+                self.next = tried + 1;
                 return Ok(());
             }
             self.check()?;

@@ -126,7 +126,7 @@ fn a_stopped_process_continues_when_its_injector_is_killed() {
     let scene = Scene::new();
     let sleeper = scene.start("sleeper", "sleep", "600");
     let pid = sleeper.child.id();
-    let is_stopped = || relume_agent::sampler::procfs::Proc::host().stat(pid).unwrap().state == b'T';
+    let is_stopped = || relume_host::procfs::Proc::host().stat(pid).unwrap().state == b'T';
     let mut injector = scene.start("fault", RELUME, &format!("inject hang --pid {pid} --for 5m"));
     wait_for(|| is_stopped().then_some(()));
     injector.kill();
@@ -141,7 +141,7 @@ fn the_load_follows_its_phases_and_ends_with_the_same_result() {
         scene.start("run", RELUME, &format!("load --steps 100000 --step-time 100ms --jitter 0.5 {phases}"));
     let number = |file: &str, key| {
         let text = std::fs::read(format!("/proc/{}/{file}", scene.rank_one(1))).unwrap();
-        relume_agent::sampler::procfs::numbers(&text, [key])[0].unwrap()
+        relume_host::procfs::numbers(&text, [key])[0].unwrap()
     };
     wait_for(|| (number("status", "RssAnon:") > 60 << 10).then_some(()));
     wait_for(|| (number("status", "RssAnon:") < 20 << 10 && number("io", "wchar:") > 1 << 20).then_some(()));

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use relume_agent::sampler::cgroup::{Group, MOUNT};
+use relume_host::sampler::cgroup::{Group, MOUNT};
 use serde_json::Value;
 
 use crate::harness::*;

@@ -350,7 +350,7 @@ pub fn signal(process: impl ToString, signal: Signal) {
 }
 
 pub fn is_alive(process: impl ToString) -> bool {
-    let stat = relume_agent::sampler::procfs::Proc::host().stat(process.to_string().parse().unwrap());
+    let stat = relume_host::procfs::Proc::host().stat(process.to_string().parse().unwrap());
     stat.is_some_and(|stat| stat.state != b'Z')
 }
 

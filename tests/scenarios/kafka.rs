@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use relume_bus::{Bus, ClusterKey, Topic};
 use relume_protocol::config::Config;
-use relume_protocol::event::{Event, Origin, What, json_line};
+use relume_protocol::event::{Event, EventKind, Origin, json_line};
 use relume_protocol::frame::Encoder;
 use relume_protocol::sample::Sample;
 use rustix::process::Signal;
@@ -73,7 +73,7 @@ fn corrupt_forged_repeated_and_late_messages_are_counted_and_skipped() {
     let frames = [0, 1].map(|sequence| encoder.encode(Sample { sequence, ..sample.clone() }).remove(0));
     let joined = |node: &str| Event {
         time: sample.time,
-        what: What::NodeJoined { node: node.parse().unwrap() },
+        what: EventKind::NodeJoined { node: node.parse().unwrap() },
         about: None,
     };
     let entries = ["n3", "n4"].map(|node| json_line(&origin.stamp(joined(node))));

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::sync::OnceLock;
 
-use relume_agent::sampler::procfs::Proc;
+use relume_host::procfs::Proc;
 use rustix::process::{Resource, Rlimit, Signal};
 
 use crate::harness::*;

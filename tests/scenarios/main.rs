@@ -33,6 +33,7 @@ mod site;
 mod slow;
 mod slurm;
 mod stack;
+mod structure;
 mod submitted;
 mod unedited;
 mod unedited_gromacs;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use polars::prelude::{ParquetReader, SerReader};
+use polars_io::prelude::{ParquetReader, SerReader};
 use rustix::process::Signal;
 
 use crate::cluster::*;
@@ -36,8 +36,7 @@ fn assert_unharmed(site: &Site, job_id: &str, runs: usize) {
     site.await_nodes(2);
     site.scene.write("go", "");
     assert_eq!(site.api().event("job_finished", 1)["outcome"], "succeeded");
-    let own =
-        relume_agent::runner::journal::inspect(&site.scene.path(&format!(".relume/{job_id}/1"))).unwrap().0;
+    let own = relume_runner::journal::inspect(&site.scene.path(&format!(".relume/{job_id}/1"))).unwrap().0;
     let own: Vec<_> = own
         .iter()
         .filter(|entry| entry.is_from_runner())

@@ -24,7 +24,7 @@ fn scene_with_two_jobs() -> Scene {
     let scene = Scene::new();
     std::fs::write(
         scene.path("sample"),
-        include_bytes!("../../agent/src/checkpoint/samples/torch/ckpt_7.pt"),
+        include_bytes!("../../runner/src/checkpoint/samples/torch/ckpt_7.pt"),
     )
     .unwrap();
     scene.write(

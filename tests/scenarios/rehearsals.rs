@@ -40,7 +40,7 @@ fn a_rehearsal_tells_a_job_that_carries_on_from_one_that_begins_again() {
 #[test]
 fn a_check_shows_what_matched_and_changes_nothing() {
     let scene = Scene::new();
-    let whole = include_bytes!("../../agent/src/checkpoint/samples/torch/ckpt_7.pt");
+    let whole = include_bytes!("../../runner/src/checkpoint/samples/torch/ckpt_7.pt");
     scene.job("touch started", "[checkpoint]\nformat = 'torch'\n");
     assert!(scene.stdout("run job.toml --check").contains("matched: nothing yet"));
     scene.shell("mkdir checkpoints other");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use relume_bus::{Bus, ClusterKey, Received, Start, Topic};
 use relume_protocol::command::Command;
 use relume_protocol::config::Config;
-use relume_protocol::event::{What, json_line};
+use relume_protocol::event::{EventKind, json_line};
 
 use crate::cluster::*;
 use crate::harness::*;
@@ -37,7 +37,7 @@ fn a_forged_a_replayed_and_an_expired_command_are_refused_and_counted() {
     let (genuine, mut order) = wait_for(|| {
         let Received::Message(message) = commands.next(Duration::from_secs(1)) else { return None };
         let order: Command = serde_json::from_slice(&message.payload).ok()?;
-        matches!(order.entry.event.what, What::ActionStarted(_)).then_some((message.payload, order))
+        matches!(order.entry.event.what, EventKind::ActionStarted(_)).then_some((message.payload, order))
     });
     order.entry.sequence += 1000;
     let forged = json_line(&order);

@@ -14,7 +14,7 @@ fn flags(api: &Api) -> String {
 
 fn runner_of(attempt: &Value) -> u32 {
     let pid = attempt["pid"].as_u64().unwrap() as u32;
-    relume_agent::sampler::procfs::Proc::host().stat(pid).unwrap().parent
+    relume_host::procfs::Proc::host().stat(pid).unwrap().parent
 }
 
 /// The runners of a scenario outlive its site, so they are told to end.

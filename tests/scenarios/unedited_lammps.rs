@@ -1,6 +1,6 @@
 //! LAMMPS scripts that were written without a restart in mind, under `relume run --format auto`.
 
-use relume_agent::sampler::procfs::Proc;
+use relume_host::procfs::Proc;
 use rustix::process::Signal;
 use serde_json::Value;
 

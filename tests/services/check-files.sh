@@ -6,9 +6,9 @@ PATH=${XDG_CACHE_HOME:-$HOME/.cache}/relume/bin:$PATH
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-shellcheck -x .ci/run fuzz/run.sh tests/formats/make.sh deploy/debian/* lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh examples/*/*.sbatch agent/src/checkpoint/samples/*/*.sh
+shellcheck -x .ci/run fuzz/run.sh tests/formats/*.sh deploy/debian/* lab/*.sh lab/campaign/*.sh tests/services/*.sh examples/*/*.sh examples/*/*.sbatch runner/src/checkpoint/samples/*/*.sh
 cc -Wall -Wextra -Werror -fsyntax-only examples/gpu/fake-nvml.c
-python=(examples/*/*.py lab/lammps-examples/*.py agent/src/checkpoint/samples/*.py agent/src/applications/*/*.py agent/src/applications/*/relume_*/*.py)
+python=(examples/*/*.py lab/lammps-examples/*.py runner/src/checkpoint/samples/*.py runner/src/applications/*/*.py runner/src/applications/*/relume_*/*.py)
 ruff check --no-cache "${python[@]}"
 ruff format --no-cache --check "${python[@]}"
 mypy --strict --implicit-reexport --ignore-missing-imports --cache-dir "${XDG_CACHE_HOME:-$HOME/.cache}/relume/mypy" "${python[@]}"

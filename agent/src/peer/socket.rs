@@ -123,7 +123,7 @@ impl Peers {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::wait_for;
+    use relume_host::testing::wait_for;
 
     #[test]
     fn only_the_named_node_with_the_cluster_key_answers() {

@@ -78,7 +78,9 @@ impl Watch {
             neighbour.mean_gap += error / 8.0;
             neighbour.deviation += (error.abs() - neighbour.deviation) / 4.0;
         }
-        (neighbour.since, neighbour.has_answered, neighbour.last_round) = (self.clock, true, round);
+        neighbour.since = self.clock;
+        neighbour.has_answered = true;
+        neighbour.last_round = round;
     }
 
     pub fn views(&self) -> Vec<(Peer, Reach)> {

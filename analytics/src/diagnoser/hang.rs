@@ -63,7 +63,10 @@ impl Hang {
         // The other ranks' output goes on, so no limit will ever be reached.
         let is_masked = 2 * job.quiet < signals.sample.interval * self.stopped_samples;
         let is_running = matches!(job.phase, Phase::Starting | Phase::Running);
-        let verdict = verdict.as_ref().filter(|_| is_running && (is_quiet || is_masked))?;
+        if !is_running || !(is_quiet || is_masked) {
+            return None;
+        }
+        let verdict = verdict.as_ref()?;
         Some(Reading::new(
             verdict.confidence,
             Harm::Reported { share: Some(1.0) },
@@ -108,7 +111,9 @@ impl Hang {
                 self.beats += 1;
                 self.longest_gap = self.longest_gap.max(self.quiet + signals.sample.interval);
             }
-            (self.advances, self.cpu_seconds, self.blocked) = (job.advances, 0.0, Duration::ZERO);
+            self.advances = job.advances;
+            self.cpu_seconds = 0.0;
+            self.blocked = Duration::ZERO;
         } else {
             self.cpu_seconds += signals.used.cpu_micros as f64 / 1e6;
             if signals.members().any(|it| it.process.state == b'D' || it.get(C::BlockedThreads) > Some(0)) {

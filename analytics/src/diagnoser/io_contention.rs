@@ -38,7 +38,7 @@ impl IoContention {
         let usually = usual.map_or_else(String::new, |usual| format!("; usually {}", percent(usual)));
         let evidence = format!("waited for storage {} of the time{usually}; {traffic}", percent(blocked));
         let is_seen = window.mean(Gauge::OthersDisk).is_some();
-        let culprit = rival.filter(|_| is_seen).and_then(|_| self.suspects.culprit(signals));
+        let culprit = if rival.is_some() && is_seen { self.suspects.culprit(signals) } else { None };
         // Without a calmer time, nothing says how much of the wait is the job's own doing.
         let harm = usual.map_or(Harm::Reported { share: None }, |usual| {
             hindrance(FindingKind::IoContention, window, blocked - usual, culprit.as_ref())

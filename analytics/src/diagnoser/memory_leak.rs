@@ -73,7 +73,8 @@ impl MemoryLeak {
         let best =
             scored.reduce(|best, next| if best.0 >= OPEN_SCORE || best.0 >= next.0 { best } else { next });
         let Some((score, growth)) = best.filter(|&(score, _)| score >= KEEP_SCORE) else {
-            (self.from_bytes, self.peak_bytes) = (None, 0);
+            self.from_bytes = None;
+            self.peak_bytes = 0;
             return None;
         };
         let from_bytes = *self.from_bytes.get_or_insert(growth.from_bytes);

@@ -53,7 +53,8 @@ pub fn read(signals: &Signals, features: &Features, model: &Model) -> Option<Rea
     );
     let culprit = hoarder.map(|hoarder| Culprit::from(hoarder.process));
     // Its own appetite would follow the job to any node.
-    let rival = culprit.as_ref().filter(|_| hoarder.is_some_and(|hoarder| !signals.is_member(hoarder)));
+    let rival =
+        if hoarder.is_some_and(|hoarder| !signals.is_member(hoarder)) { culprit.as_ref() } else { None };
     let harm = hindrance(FindingKind::MemoryPressure, window, window.share_above(Gauge::Blocked, 0.0), rival);
     Some(Reading::new(score, harm, culprit, evidence).with_pace(window).with_row(&row))
 }

@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_protocol::counters::ProcessCounter as C;
-use relume_protocol::event::{Event, Finding, FindingKind, JobRef, What};
+use relume_protocol::event::{Event, EventKind, Finding, FindingKind, JobRef};
 use relume_protocol::id::FindingId;
 use relume_protocol::sample::Sample;
 
@@ -162,7 +162,9 @@ impl Detectors {
             let explains = |at: usize| readings[at].is_some() || self.holds[at].open.is_some();
             (from..HOLDS.len()).any(|at| HOLDS[at].0 != FindingKind::MemoryLeak && explains(at))
         };
-        readings[1] = slowdown::read(features, model).filter(|_| !is_explained(&readings, 2));
+        if !is_explained(&readings, 2) {
+            readings[1] = slowdown::read(features, model);
+        }
         readings[0] = self.unknown.read(signals, features, is_explained(&readings, 1));
         readings
     }
@@ -229,7 +231,7 @@ impl Detectors {
     }
 
     fn close(self, time: Timestamp) -> impl Iterator<Item = Event> {
-        let closed = self.holds.into_iter().filter_map(|hold| hold.open).map(What::FindingClosed);
+        let closed = self.holds.into_iter().filter_map(|hold| hold.open).map(EventKind::FindingClosed);
         closed.map(move |what| Event { time, what, about: self.about.clone() })
     }
 }

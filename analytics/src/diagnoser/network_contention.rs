@@ -58,8 +58,12 @@ impl NetworkContention {
         // A job may have reasons of its own to send less, so without steps it takes a long queue to prove harm.
         let is_proven = window.lost_pace().is_some() || window.ratio(Gauge::RoundTrip) >= Some(LONG_QUEUE);
         let lost = 1.0 - window.ratio(Gauge::OwnNetwork)?;
-        let harm =
-            hindrance(FindingKind::NetworkContention, window, lost, culprit.as_ref().filter(|_| is_proven));
+        let harm = hindrance(
+            FindingKind::NetworkContention,
+            window,
+            lost,
+            if is_proven { culprit.as_ref() } else { None },
+        );
         Some(Reading::new(score, harm, culprit, evidence).with_pace(window).with_row(&row))
     }
 }

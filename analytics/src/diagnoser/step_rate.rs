@@ -24,7 +24,10 @@ impl StepRate {
             _ => self.seen.push_back((now, step)),
         }
         self.seen.drain(..self.seen.len().saturating_sub(KEPT_STEPS));
-        let &(since, first) = self.seen.front().filter(|_| self.seen.len() >= FEWEST_STEPS)?;
+        if self.seen.len() < FEWEST_STEPS {
+            return None;
+        }
+        let (since, first) = self.seen[0];
         let seconds_per_step = (now - since).as_secs_f64() / (step - first) as f64;
         Some(seconds(job.total?.saturating_sub(step) as f64 * seconds_per_step))
     }

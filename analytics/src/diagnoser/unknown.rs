@@ -50,7 +50,7 @@ impl Unknown {
         };
         let score = novelty.score(&row).value;
         let surges = (0..RATES.len()).map(|at| (at, row[at] - highs[at])).filter(|it| it.1 >= SURGE.ln());
-        let Some((at, _)) = surges.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| score >= NOVEL) else {
+        let (Some((at, _)), true) = (surges.max_by(|a, b| a.1.total_cmp(&b.1)), score >= NOVEL) else {
             self.novel_samples = 0;
             return None;
         };

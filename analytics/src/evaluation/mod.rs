@@ -58,9 +58,10 @@ impl KindScore {
     }
 
     fn add(&mut self, other: &Self) {
-        (self.faults, self.found) = (self.faults + other.faults, self.found + other.found);
-        (self.culprits, self.right_culprits) =
-            (self.culprits + other.culprits, self.right_culprits + other.right_culprits);
+        self.faults += other.faults;
+        self.found += other.found;
+        self.culprits += other.culprits;
+        self.right_culprits += other.right_culprits;
         self.false_actions += other.false_actions;
         self.missed_in.extend_from_slice(&other.missed_in);
         self.false_findings_in.extend_from_slice(&other.false_findings_in);

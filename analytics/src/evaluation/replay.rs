@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use relume_protocol::event::{Finding, JobRef, What};
+use relume_protocol::event::{EventKind, Finding, JobRef};
 use relume_protocol::sample::{self, Sample};
 
 use crate::diagnoser::Diagnoser;
@@ -36,7 +36,7 @@ pub fn findings(model: &Arc<Model>, run: &Run) -> Vec<Found> {
         let diagnosis = diagnoser.step(sample.clone());
         for event in diagnosis.events {
             match event.what {
-                What::FindingOpened(finding) => {
+                EventKind::FindingOpened(finding) => {
                     let lineage = lineage(sample, finding.culprit.as_ref().map(|culprit| culprit.pid));
                     all.push(Found {
                         finding,
@@ -47,7 +47,7 @@ pub fn findings(model: &Arc<Model>, run: &Run) -> Vec<Found> {
                         may_lead_to_action: false,
                     });
                 }
-                What::FindingClosed(finding) => {
+                EventKind::FindingClosed(finding) => {
                     all.iter_mut()
                         .filter(|it| it.finding.id == finding.id)
                         .for_each(|it| it.closed = event.time);

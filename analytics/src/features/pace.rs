@@ -20,7 +20,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn push(&mut self, now: Duration, interval: Duration, job: &JobSample) -> Option<f64> {
-        let step = job.step.filter(|_| job.phase == Phase::Running);
+        let step = if job.phase == Phase::Running { job.step } else { None };
         let has_paused = || {
             let (&(first, _), &(last, _)) = (self.seen.front()?, self.seen.back()?);
             let gap = (last - first).checked_div(self.seen.len() as u32 - 1)?;

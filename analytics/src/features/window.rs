@@ -40,7 +40,10 @@ impl Window {
         let is_tainted = self.tainted > 0;
         self.tainted = self.tainted.saturating_sub(1);
         if self.recent.len() > WINDOW {
-            self.left.extend(self.recent.pop_front().filter(|_| !is_tainted));
+            let oldest = self.recent.pop_front();
+            if !is_tainted {
+                self.left.extend(oldest);
+            }
         }
         if self.left.len() == BLOCK {
             self.close_block();

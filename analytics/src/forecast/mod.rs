@@ -37,6 +37,21 @@ const PACE_MARGIN: f64 = 1.25;
 /// A job that is killed at its limit takes a moment to end.
 const OVERRUN_S: f64 = 300.0;
 
+/// A job of a scheduler's log. Times are in whole seconds. Those that are given come in this order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoggedJob {
+    pub id: String,
+    pub traits: Traits,
+    pub submit: i64,
+    pub start: Option<i64>,
+    /// `None` if it was still queued or running when the log was made.
+    pub end: Option<i64>,
+    /// Of a job that has run to its end.
+    pub runtime_s: Option<f64>,
+    /// The processors that it got.
+    pub size: u32,
+}
+
 /// What is known of a job when it is submitted. Names are hashed, and 0 is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Traits {
@@ -202,10 +217,12 @@ impl Forecaster {
         let runtime_s = runtime_s.filter(|&seconds| seconds > 0.0);
         for (level, key) in partition::keys(&job.traits).into_iter().enumerate() {
             let partition = self.partitions.entry(key).or_default();
-            start.iter().for_each(|&start| partition.stop(start));
-            runtime_s.iter().for_each(|runtime| {
+            if let Some(start) = start {
+                partition.stop(start);
+            }
+            if let Some(runtime) = &runtime_s {
                 partition.push(level, Ended { job, time: now, runtime: runtime.ln() as f32 })
-            });
+            }
             if partition.is_one_off() {
                 self.note_one_off(job.traits.user, key);
             }

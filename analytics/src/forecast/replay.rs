@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::LoggedJob;
 use super::{Forecast, Forecaster};
-use crate::recording::LoggedJob;
 
 /// Within one second, a submission comes first, and so knows nothing of that second.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

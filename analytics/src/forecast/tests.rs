@@ -1,5 +1,5 @@
+use super::LoggedJob;
 use super::*;
-use crate::recording::LoggedJob;
 
 fn job(user: u64, program: u64, submit: i64, runtime: i64) -> LoggedJob {
     let traits = Traits { user, program, processors: 1, request_s: Some(86_400.0), queue: 0 };
@@ -37,8 +37,8 @@ fn changing_the_future_changes_no_earlier_forecast() {
     let (jobs, now) = (log(), 200 * 2000);
     let mut other = jobs.clone();
     for job in other.iter_mut().filter(|job| job.end >= Some(now)) {
-        (job.end, job.runtime_s) =
-            (job.end.map(|end| end + 9999), job.runtime_s.map(|seconds| seconds + 9999.0));
+        job.end = job.end.map(|end| end + 9999);
+        job.runtime_s = job.runtime_s.map(|seconds| seconds + 9999.0);
         job.traits.user += u64::from(job.submit > now);
     }
     other.truncate(3000);

@@ -44,7 +44,8 @@ impl Weights {
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         // Accuracy is exp(-|difference|), so its sum over each side builds up in one pass.
         let step = |(sum, last): &mut (f32, f32), &(value, weight): &(f32, f32)| {
-            (*sum, *last) = (*sum * (-(value - *last).abs()).exp() + weight, value);
+            *sum = *sum * (-(value - *last).abs()).exp() + weight;
+            *last = value;
             Some(*sum)
         };
         let above: Vec<f32> = points.iter().rev().scan((0.0, 0.0), step).collect();

@@ -1,4 +1,4 @@
-//! Samples on disk, as Parquet.
+//! The format of samples on disk, which is Parquet, and reading them. The collector writes them.
 //!
 //! ```text
 //! history/{nodes,processes,jobs,gpus}/day=2026-01-31/00000042.parquet
@@ -12,25 +12,17 @@
 //! - A segment can be read without any other, and gives back exactly the samples that went in.
 //! - Each file gets its name only when it is complete, and `nodes` last, so a crash leaves nothing unreadable.
 
-mod column;
-mod parquet;
-mod process_rows;
 mod read;
-mod retention;
-#[cfg(test)]
-mod tests;
-mod write;
 
 use std::path::{Path, PathBuf};
 
 pub use read::replay;
-pub use write::Writer;
 
-const VERSION: u64 = 1;
-const NODES: &str = "nodes";
-const PROCESSES: &str = "processes";
-const JOBS: &str = "jobs";
-const GPUS: &str = "gpus";
+pub const VERSION: u64 = 1;
+pub const NODES: &str = "nodes";
+pub const PROCESSES: &str = "processes";
+pub const JOBS: &str = "jobs";
+pub const GPUS: &str = "gpus";
 
 #[derive(Debug, thiserror::Error)]
 #[error("history file {path:?}: {cause}")]
@@ -40,7 +32,7 @@ pub struct HistoryError {
 }
 
 impl HistoryError {
-    fn at<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
+    pub fn at<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self {
         move |cause| Self { path: path.to_owned(), cause: cause.to_string() }
     }
 }
@@ -51,7 +43,7 @@ pub fn is_history(folder: &Path) -> bool {
 }
 
 /// Each segment's number and its path below a table's folder, oldest first.
-fn segments(folder: &Path) -> Result<Vec<(u64, PathBuf)>, HistoryError> {
+pub fn segments(folder: &Path) -> Result<Vec<(u64, PathBuf)>, HistoryError> {
     let list = |path: &Path| -> Result<Vec<_>, HistoryError> {
         path.read_dir().and_then(Iterator::collect).map_err(HistoryError::at(path))
     };

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use polars::prelude::{Column, DataFrame, ParquetReader, PolarsResult, SerReader, StaticArray};
+use polars_core::prelude::{Column, DataFrame, PolarsResult, StaticArray};
+use polars_io::prelude::{ParquetReader, SerReader};
 use relume_protocol::counters::{GpuCounter, NodeCounter, ProcessCounter};
 use relume_protocol::frame::Seen;
 use relume_protocol::id::NodeName;
@@ -213,18 +214,20 @@ impl Table {
             );
             for row in changed {
                 let pid = |process: &Process| Some(u64::from(process.identity.pid));
-                now.extend(
-                    std::iter::from_fn(|| earlier.next_if(|old| pid(old) < pids[row]))
-                        .filter(|_| !is_first)
-                        .cloned(),
-                );
+                while let Some(unchanged) = earlier.next_if(|old| pid(old) < pids[row]) {
+                    if !is_first {
+                        now.push(unchanged.clone());
+                    }
+                }
                 let new = process(row, earlier.next_if(|old| pid(old) == pids[row]));
-                now.push(
-                    new.filter(|_| now.last().is_none_or(|last| pid(last) < pids[row]))
-                        .ok_or_else(|| self.damaged(row))?,
-                );
+                match new {
+                    Some(new) if now.last().is_none_or(|last| pid(last) < pids[row]) => now.push(new),
+                    _ => return Err(self.damaged(row)),
+                }
             }
-            now.extend(earlier.filter(|_| !is_first).cloned());
+            if !is_first {
+                now.extend(earlier.cloned());
+            }
             Ok(now)
         })
     }

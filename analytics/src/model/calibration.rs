@@ -28,8 +28,11 @@ impl Calibration {
             for &(score, is_fault) in scored {
                 let chance = fit.apply(score);
                 let (error, weight) = (chance - if is_fault { high } else { low }, chance * (1.0 - chance));
-                (by_slope, by_offset) = (by_slope + error * score, by_offset + error);
-                (ss, so, oo) = (ss + weight * score * score, so + weight * score, oo + weight);
+                by_slope += error * score;
+                by_offset += error;
+                ss += weight * score * score;
+                so += weight * score;
+                oo += weight;
             }
             let determinant = ss * oo - so * so;
             fit.slope -= ((oo * by_slope - so * by_offset) / determinant).clamp(-2.0, 2.0);

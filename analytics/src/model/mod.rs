@@ -70,6 +70,7 @@ impl Model {
     }
 
     /// Where the file has no forest because its recordings had no such fault, the shipped one serves.
+    #[expect(clippy::disallowed_methods, reason = "it reads the file that a caller names")]
     pub fn load(path: &Path) -> Result<Self, ModelError> {
         let bytes = match path.metadata() {
             Ok(file) if file.len() > MAX_BYTES => Err("it is larger than 64 MiB".to_owned()),
@@ -176,7 +177,7 @@ mod tests {
     fn a_model_of_the_first_format_keeps_its_answers_and_gains_the_later_views() {
         let forest = json!({"view": "memory", "features": View::Memory.feature_names(), "trees": [[[0, 0.5, 1, 2], 0.0, 0.75]]});
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, json!({"version": 1, "forests": [forest]}).to_string()).unwrap();
+        serde_json::to_writer(&file, &json!({"version": 1, "forests": [forest]})).unwrap();
         let model = Model::load(file.path()).unwrap();
         assert_eq!(model.score(&Row::new(View::Memory, vec![1.0; 4], 15)), Some(0.75));
         assert!(model.has(View::Disk) && !model.has(View::JobCpu));

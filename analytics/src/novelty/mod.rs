@@ -187,7 +187,8 @@ pub fn average_precision(mut rows: Vec<(f64, bool)>) -> Option<f64> {
     let (mut taken, mut found, mut sum) = (0, 0, 0.0);
     for tied in rows.chunk_by(|a, b| a.0 == b.0) {
         let incidents = tied.iter().filter(|(_, is_incident)| *is_incident).count();
-        (taken, found) = (taken + tied.len(), found + incidents);
+        taken += tied.len();
+        found += incidents;
         sum += incidents as f64 * found as f64 / taken as f64;
     }
     (found > 0).then(|| sum / found as f64)

@@ -10,9 +10,9 @@ mod tests;
 use std::cmp::Reverse;
 
 use relume_protocol::event::Priority;
-pub use room::Room;
 
 use crate::forecast::Remaining;
+pub use room::Room;
 
 /// More would rest on forecasts of forecasts, and leave machines idle for them.
 const RESERVATIONS_PER_MACHINE: usize = 4;
@@ -131,7 +131,8 @@ pub fn giving_way<J: Copy>(needy: &Waiting<J>, start_s: f64, free: u32, running:
         room += job.size;
         room >= needy.size
     });
-    count
-        .filter(|_| free < needy.size)
-        .map_or_else(Vec::new, |last| able[..=last].iter().map(|it| it.job).collect())
+    match count {
+        Some(last) if free < needy.size => able[..=last].iter().map(|it| it.job).collect(),
+        _ => Vec::new(),
+    }
 }

@@ -1,6 +1,5 @@
-use Priority::*;
-
 use super::*;
+use Priority::*;
 
 impl Placer<usize> for Vec<usize> {
     fn may_use(&self, _: &usize, _: usize) -> bool {

@@ -145,7 +145,8 @@ impl Layout {
         let nearest = NEEDED.iter().find(|names| lacking(names).count() < names.len()).unwrap_or(&NEEDED[0]);
         let (milliseconds, micros) = (row.column("Time_msec"), row.column("Time_usec"));
         // Alone, Time_usec is a time only if it counts from 1970, and not from the last whole second.
-        let whole_micros = || micros.filter(|_| row.number(micros).is_ok_and(|it| it >= Some(1e14)));
+        let whole_micros =
+            || micros.filter(|&column| row.number(Some(column)).is_ok_and(|it| it >= Some(1e14)));
         let time =
             row.column("Time").or(milliseconds).or_else(whole_micros).ok_or_else(|| missing("Time"))?;
         if let Some(name) = lacking(nearest).next() {

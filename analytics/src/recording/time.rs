@@ -178,7 +178,7 @@ fn readings(text: &str) -> Vec<(Timestamp, Option<bool>)> {
             "" => Time::midnight(),
             rest => clock(rest.trim_start_matches([',', ' ']))?,
         };
-        Some((in_utc(date.to_datetime(time))?, is_day_first.filter(|_| date.day() != date.month())))
+        Some((in_utc(date.to_datetime(time))?, if date.day() != date.month() { is_day_first } else { None }))
     };
     let mut times: Vec<_> = DATES.iter().filter_map(read).collect();
     times.dedup();

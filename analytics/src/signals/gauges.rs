@@ -187,5 +187,5 @@ fn others_disk_bytes(signals: &Signals) -> Option<f64> {
     let is_hidden = |other: &Activity| {
         other.cpu_cores > 0.01 && other.disk_bytes().is_none() && !other.process.is_zombie()
     };
-    sum(others().map(Activity::disk_bytes)).or_else(of_still).filter(|_| !others().any(is_hidden))
+    if !others().any(is_hidden) { sum(others().map(Activity::disk_bytes)).or_else(of_still) } else { None }
 }

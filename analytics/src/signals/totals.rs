@@ -68,7 +68,8 @@ impl Totals {
             if let Some((debts, _)) = self.debts.get_mut(&process.identity.key()) {
                 for (debt, flow) in debts.iter_mut().zip(flows.iter_mut()) {
                     let paid = flow.unwrap_or(0).min(*debt);
-                    (*debt, *flow) = (*debt - paid, flow.map(|flow| flow - paid));
+                    *debt -= paid;
+                    *flow = flow.map(|flow| flow - paid);
                 }
             }
             let [children, read, written] = flows;

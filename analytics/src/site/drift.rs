@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use relume_protocol::event::{Finding, FindingKind, What};
+use relume_protocol::event::{EventKind, Finding, FindingKind};
 use relume_protocol::health::{Fact, Facts};
 use relume_protocol::id::{FindingId, NodeName};
 use relume_protocol::units::size;
@@ -26,7 +26,7 @@ impl Drift {
         &mut self,
         time: Timestamp,
         nodes: impl Iterator<Item = (&'a NodeName, &'a Facts)>,
-    ) -> Vec<What> {
+    ) -> Vec<EventKind> {
         let mut families = BTreeMap::<String, Vec<_>>::new();
         for node in nodes {
             families.entry(node.0.as_str().replace(|c: char| c.is_ascii_digit(), "")).or_default().push(node);
@@ -45,13 +45,13 @@ impl Drift {
                     let id = FindingId::derive(&format!("{node} {fact} {time}"));
                     let (kind, node) = (FindingKind::ConfigDrift, node.clone());
                     let finding = Finding { id, kind, node, confidence, culprit: None, evidence, harm: None };
-                    told.push(What::FindingOpened(finding.clone()));
+                    told.push(EventKind::FindingOpened(finding.clone()));
                     finding
                 });
                 self.0.insert((node.clone(), fact), finding);
             }
         }
-        told.extend(earlier.into_values().map(What::FindingClosed));
+        told.extend(earlier.into_values().map(EventKind::FindingClosed));
         told
     }
 
@@ -62,7 +62,7 @@ impl Drift {
 
 /// Each node that differs where two thirds agree, with the confidence and the evidence.
 fn odd_ones<'a>(fact: Fact, mut nodes: Vec<(&'a NodeName, &str)>) -> Vec<(&'a NodeName, f64, String)> {
-    let bytes = |value: &str| value.parse::<u64>().ok().filter(|_| fact == Fact::Memory);
+    let bytes = |value: &str| if fact == Fact::Memory { value.parse::<u64>().ok() } else { None };
     // A value that most nodes have is in the middle.
     nodes.sort_by_key(|&(_, value)| (bytes(value), value));
     let Some(&(_, usual)) = nodes.get(nodes.len() / 2) else { return Vec::new() };

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_protocol::counters::ProcessCounter as C;
-use relume_protocol::event::What;
+use relume_protocol::event::EventKind;
 use relume_protocol::health::{Fact, Facts};
 use relume_protocol::id::NodeName;
 
@@ -14,12 +14,12 @@ use crate::testing::Node;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn told(what: What) -> String {
+fn told(what: EventKind) -> String {
     match what {
-        What::FindingOpened(it) => {
+        EventKind::FindingOpened(it) => {
             format!("+{} {} {:?}", it.kind, it.node, it.culprit.and_then(|it| it.rank))
         }
-        What::FindingClosed(it) => format!("-{} {}", it.kind, it.node),
+        EventKind::FindingClosed(it) => format!("-{} {}", it.kind, it.node),
         other => panic!("{other:?}"),
     }
 }
@@ -28,10 +28,12 @@ fn told(what: What) -> String {
 fn launch(first_rank: u32, samples: u64, each: impl Fn(usize, &mut Node, u64)) -> Vec<String> {
     let mut nodes = [("n1", 0), ("n2", first_rank)].map(|(name, first_rank)| {
         let mut node = Node::new(SECOND);
-        (node.0.node, node.0.jobs) = (name.parse().unwrap(), Vec::new());
+        node.0.node = name.parse().unwrap();
+        node.0.jobs = Vec::new();
         for at in 0..2 {
             let identity = Arc::make_mut(&mut node.0.processes[at].identity);
-            (identity.job, identity.rank) = (None, Some(first_rank + at as u32));
+            identity.job = None;
+            identity.rank = Some(first_rank + at as u32);
             node.set(at, C::World, 7);
         }
         (node, Diagnoser::new(Arc::new(Model::shipped())))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_protocol::event::{Event, Finding, FindingKind, JobRef, Loss, What};
+use relume_protocol::event::{Event, EventKind, Finding, FindingKind, JobRef, Loss};
 use relume_protocol::id::{FindingId, NodeName};
 
 use crate::hold::{Hold, Sign, in_hundredths};
@@ -54,8 +54,9 @@ impl Worlds {
     /// Closes the findings of launches that have ended.
     pub fn forget(&mut self, now: Duration, time: Timestamp) -> Vec<Event> {
         let ended = self.0.extract_if(.., |_, world| world.cohorts.values().all(|it| now >= it.1));
-        let close =
-            |(hold, about): (Hold, _)| Some(Event { time, what: What::FindingClosed(hold.open?), about });
+        let close = |(hold, about): (Hold, _)| {
+            Some(Event { time, what: EventKind::FindingClosed(hold.open?), about })
+        };
         ended.flat_map(|(_, world)| world.holds).filter_map(close).collect()
     }
 
@@ -98,7 +99,10 @@ fn verdict(cohorts: &[&Cohort]) -> Option<Verdict> {
     // A rank that is on two nodes means two launches with one name.
     let mut lowest: Vec<_> = cohorts.iter().map(|cohort| cohort.lowest_rank).collect();
     lowest.sort_unstable();
-    let verdict = judge(cohorts).filter(|_| lowest.windows(2).all(|pair| pair[0] < pair[1]))?;
+    if lowest.windows(2).any(|pair| pair[0] == pair[1]) {
+        return None;
+    }
+    let verdict = judge(cohorts)?;
     let named = |verdict: &Verdict| (verdict.kind, verdict.culprit.as_ref().map(|it| it.1.clone()));
     let is_said = |cohort: &&Cohort| {
         cohort.job.is_some() && judge(&[cohort]).is_some_and(|local| named(&local) == named(&verdict))

@@ -64,11 +64,11 @@ impl Reader {
     pub fn new(mut client: ClientConfig, topic: String, start: Start) -> KafkaResult<Self> {
         let (group, offset) = match start {
             Start::Committed => ("readers", None),
-            Start::Seat => ("controller", None),
+            Start::Leadership => ("controller", None),
             Start::Offset(offset) => ("readers", Some(Offset::Offset(offset))),
             Start::Next => ("readers", Some(Offset::End)),
         };
-        let skips_backlog = matches!(start, Start::Seat | Start::Next);
+        let skips_backlog = matches!(start, Start::Leadership | Start::Next);
         let consumer: BaseConsumer<Changes> = client
             .set("group.id", format!("{topic}.{group}"))
             // A collector that joins takes only its share, and leaves the controller where it is.

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use relume_protocol::config::Alertmanager;
-use relume_protocol::event::{Event, What, json_line, words};
+use relume_protocol::event::{Event, EventKind, json_line, words};
 use relume_protocol::id::FindingId;
 use relume_protocol::text::Plain;
 use serde_json::{Value, json};
 
-use super::{Step, Target};
-use crate::{Shared, lock, story};
+use super::{ExportError, Step, Target};
+use crate::{Shared, explanation, lock};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REPEAT_EVERY: Duration = Duration::from_secs(30);
@@ -29,11 +29,11 @@ pub struct Alertmanagers {
 }
 
 impl Alertmanagers {
-    pub fn new(settings: &Alertmanager) -> Result<Self, String> {
+    pub fn new(settings: &Alertmanager) -> Result<Self, ExportError> {
         let mut headers = vec![("content-type".to_owned(), "application/json".to_owned())];
         if let Some(path) = &settings.token_file {
-            let token =
-                std::fs::read_to_string(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+            let token = std::fs::read_to_string(path)
+                .map_err(|cause| ExportError::Token { path: path.clone(), cause })?;
             headers.push(("authorization".into(), format!("Bearer {}", crate::token::trimmed(&token))));
         }
         let target = |url: &String| {
@@ -54,9 +54,9 @@ impl Alertmanagers {
             let step = move |shared: &Shared, _| {
                 let controller = lock(&shared.controller);
                 let is_due =
-                    Instant::now() >= repeat_at || !controller.roster.findings.keys().eq(sent.keys());
+                    Instant::now() >= repeat_at || !controller.cluster.findings.keys().eq(sent.keys());
                 let Some(open) =
-                    (controller.is_leading() && is_due).then(|| controller.roster.findings.clone())
+                    (controller.is_leading() && is_due).then(|| controller.cluster.findings.clone())
                 else {
                     return;
                 };
@@ -66,7 +66,8 @@ impl Alertmanagers {
                     .chunks(BATCH)
                     .try_for_each(|batch| target.deliver(&json_line(&batch), &shared.metrics));
                 if !result.is_err_and(|failure| failure.is_passing) {
-                    (sent, repeat_at) = (open, Instant::now() + REPEAT_EVERY);
+                    sent = open;
+                    repeat_at = Instant::now() + REPEAT_EVERY;
                 }
             };
             (LOOK_EVERY, Box::new(step) as Step)
@@ -78,11 +79,11 @@ impl Alertmanagers {
 fn alerts(open: &Findings, sent: &Findings, pages_url: Option<&str>, now: Timestamp) -> Vec<Value> {
     let closed = sent.iter().filter(|(id, _)| !open.contains_key(id)).map(|(_, event)| (event, now));
     let alert = |(event, ends): (&Event, Timestamp)| {
-        let What::FindingOpened(finding) = &event.what else { return None };
+        let EventKind::FindingOpened(finding) = &event.what else { return None };
         let mut alert = json!({
             "labels": {"alertname": "RelumeFinding", "severity": "info", "id": finding.id, "kind": finding.kind, "node": finding.node},
             "annotations": {
-                "summary": Plain(story::title(event)).to_string(),
+                "summary": Plain(explanation::title(event)).to_string(),
                 "description": Plain(words::sentence(event, None)).to_string(),
                 "explain": format!("relume explain {}", finding.id),
             },
@@ -105,12 +106,14 @@ fn alerts(open: &Findings, sent: &Findings, pages_url: Option<&str>, now: Timest
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{at, event, finding};
+    use relume_control::testing::{at, event, finding};
 
     #[test]
     fn a_finding_fires_and_is_resolved_under_the_same_labels() {
-        let (open, none) =
-            (Findings::from([(finding().id, event(99, What::FindingOpened(finding())))]), Findings::new());
+        let (open, none) = (
+            Findings::from([(finding().id, event(99, EventKind::FindingOpened(finding())))]),
+            Findings::new(),
+        );
         let (firing, resolved) = (alerts(&open, &open, None, at(50)), alerts(&none, &open, None, at(60)));
         assert_eq!((firing.len(), &firing[0]["labels"]), (1, &resolved[0]["labels"]));
         assert_eq!(

@@ -2,6 +2,7 @@
 //! that is dead or slow holds up nothing.
 
 mod alertmanager;
+mod error;
 mod otlp;
 mod target;
 
@@ -15,6 +16,7 @@ use relume_protocol::sample::Sample;
 
 use crate::Shared;
 pub use alertmanager::Alertmanagers;
+pub use error::ExportError;
 pub use otlp::Otlp;
 use target::Target;
 

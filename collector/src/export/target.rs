@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 
+use super::ExportError;
 use crate::https;
 use crate::metrics::Metrics;
 
@@ -32,20 +33,19 @@ impl Target {
         headers: &[(String, String)],
         ca_file: Option<&Path>,
         patience: Duration,
-    ) -> Result<Self, String> {
-        relume_protocol::config::parse_url(&url)?;
-        let uri: Uri = url.parse().map_err(|error| format!("a URL is wrong: {error}"))?;
+    ) -> Result<Self, ExportError> {
+        relume_protocol::config::parse_url(&url).map_err(ExportError::Url)?;
+        let uri: Uri = url.parse()?;
         let header = |(name, value): &(String, String)| {
             let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-            pair.ok_or_else(|| format!("the header {name:?} has a character that HTTP does not allow"))
+            pair.ok_or_else(|| ExportError::Header(name.clone()))
         };
         let user =
             uri.authority().and_then(|it| it.as_str().rsplit_once('@')).map(|(user, _)| format!("{user}@"));
         Ok(Self {
             name,
             headers: headers.iter().map(header).collect::<Result<_, _>>()?,
-            http: https::client(std::slice::from_ref(&url), ca_file, patience)
-                .map_err(|error| error.to_string())?,
+            http: https::client(std::slice::from_ref(&url), ca_file, patience)?,
             url: url.replacen(&user.unwrap_or_default(), "", 1),
             uri,
             is_failing: false,
@@ -70,7 +70,9 @@ impl Target {
     pub fn deliver(&mut self, body: &[u8], metrics: &Metrics) -> Result<(), Failure> {
         let result = self.post(body);
         metrics.exported(self.name, result.is_ok());
-        if let Some(failure) = result.as_ref().err().filter(|_| !self.is_failing) {
+        if let Some(failure) = result.as_ref().err()
+            && !self.is_failing
+        {
             tracing::warn!("cannot send to {}: {}", self.url, failure.cause);
         }
         self.is_failing = result.is_err();

@@ -1,25 +1,24 @@
 //! The routes that act. Each appends to the journal, and answers once its entry has come back.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
-use axum::extract::State;
-use axum::http::Uri;
+use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
+use axum::routing::{MethodRouter, post};
+use axum::{Extension, Json, Router};
 use jiff::Timestamp;
-use percent_encoding::percent_decode_str;
-use relume_protocol::event::{ActionKind, Event, Reason, What};
+use relume_control::admission::{Admission, Answer, ApiRequest, Caller, Options, Refusal, Refused};
+use relume_control::cluster::ClusterState;
+use relume_protocol::event::{ActionKind, Event, EventKind, Reason};
 use relume_protocol::id;
 use serde::de::DeserializeOwned;
 
 use super::Api;
-use crate::asks::{Answer, Ask, Desk, Options, Refusal, Refused};
 use crate::lock;
-use crate::roster::Roster;
-use crate::token::Caller;
 
 /// Long enough for another collector to become the controller.
 const ANSWER_WITHIN: Duration = Duration::from_secs(25);
@@ -38,40 +37,74 @@ pub fn body_of<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refused> {
         .map_err(|error| invalid(format!("the body is wrong: {error}")))
 }
 
-fn parse(path: &str, body: &[u8]) -> Result<Ask, Refused> {
-    // A job's name may hold a slash.
-    let (kind, rest) = path.split_once('/').unwrap_or((path, ""));
-    let (subject, verb) = rest.rsplit_once('/').unwrap_or((rest, ""));
-    Ok(match (kind, verb, verb.parse()) {
-        ("jobs", ..) if rest.is_empty() => Ask::Submit(body_of(body)?),
-        ("jobs", "cancel", _) => Ask::Cancel { job: subject.into() },
-        ("jobs", _, Ok(action)) if action != ActionKind::Drain => {
-            let Options { to, force } = body_of(body)?;
-            if to.is_some() && action != ActionKind::Migrate {
-                return Err(invalid("only a migration takes `to`"));
-            }
-            Ask::Act { job: subject.into(), action, to, force }
-        }
-        ("nodes", "drain", _) => Ask::Drain(subject.parse().map_err(invalid)?),
-        ("nodes", "undrain", _) => Ask::Undrain(subject.parse().map_err(invalid)?),
-        ("actions", "approve", _) => Ask::Approve(subject.parse().map_err(invalid)?),
-        ("actions", "reject", _) => Ask::Reject(subject.parse().map_err(invalid)?),
-        ("pause", ..) if rest.is_empty() => Ask::Pause,
-        ("unpause", ..) if rest.is_empty() => Ask::Unpause,
-        _ => return Err((Refusal::NotFound, "there is no such route".into())),
+pub fn routes() -> Router<Arc<Api>> {
+    let plain = |request: ApiRequest| post(|api, caller| act(api, caller, Ok(request)));
+    let of_site = [
+        ("jobs", post(submit)),
+        ("pause", plain(ApiRequest::Pause)),
+        ("unpause", plain(ApiRequest::Unpause)),
+    ];
+    let with_or_without_slash = |routes: Router<_>, (name, route): (&str, MethodRouter<_>)| {
+        routes.route(&format!("/{name}"), route.clone()).route(&format!("/{name}/"), route)
+    };
+    of_site
+        .into_iter()
+        .fold(Router::new(), with_or_without_slash)
+        // A job's name may hold a slash.
+        .route("/jobs/{*job_and_verb}", post(on_job))
+        .route("/nodes/{node}/drain", naming(ApiRequest::Drain))
+        .route("/nodes/{node}/undrain", naming(ApiRequest::Undrain))
+        .route("/actions/{id}/approve", naming(ApiRequest::Approve))
+        .route("/actions/{id}/reject", naming(ApiRequest::Reject))
+        .route("/{*path}", post(|api, caller| act(api, caller, Err(no_such_route()))))
+}
+
+fn no_such_route() -> Refused {
+    (Refusal::NotFound, "there is no such route".into())
+}
+
+/// For a request that has nothing but the name in its path.
+fn naming<N: FromStr<Err: ToString> + 'static>(request: fn(N) -> ApiRequest) -> MethodRouter<Arc<Api>> {
+    post(move |api, caller, Path(name): Path<String>| {
+        act(api, caller, name.parse().map(request).map_err(invalid))
     })
 }
 
-pub async fn act(
-    State(api): State<Arc<Api>>,
-    Extension(caller): Extension<Caller>,
-    uri: Uri,
+async fn submit(api: State<Arc<Api>>, caller: Extension<Caller>, body: Bytes) -> Response {
+    act(api, caller, body_of(&body).map(ApiRequest::Submit)).await
+}
+
+async fn on_job(
+    api: State<Arc<Api>>,
+    caller: Extension<Caller>,
+    Path(path): Path<String>,
     body: Bytes,
 ) -> Response {
-    let path = percent_decode_str(uri.path().trim_start_matches('/')).decode_utf8_lossy().into_owned();
+    act(api, caller, job_request(&path, &body)).await
+}
+
+fn job_request(job_and_verb: &str, body: &[u8]) -> Result<ApiRequest, Refused> {
+    let (job, verb) = job_and_verb.rsplit_once('/').ok_or_else(no_such_route)?;
+    match verb.parse() {
+        _ if verb == "cancel" => Ok(ApiRequest::Cancel { job: job.into() }),
+        Ok(ActionKind::Drain) | Err(_) => Err(no_such_route()),
+        Ok(action) => match body_of(body)? {
+            Options { to: Some(_), .. } if action != ActionKind::Migrate => {
+                Err(invalid("only a migration takes `to`"))
+            }
+            Options { to, force } => Ok(ApiRequest::Act { job: job.into(), action, to, force }),
+        },
+    }
+}
+
+async fn act(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+    request: Result<ApiRequest, Refused>,
+) -> Response {
     // In a task of its own, so that a request is withdrawn in time even if its caller has hung up.
     let answered = tokio::spawn(async move {
-        match async { api.answer(&caller, parse(&path, &body)?).await }.await {
+        match async { api.answer(&caller, request?).await }.await {
             Ok(answer) => Json(answer).into_response(),
             Err(refused) => api.refuse(refused),
         }
@@ -80,28 +113,28 @@ pub async fn act(
 }
 
 impl Api {
-    async fn answer(&self, caller: &Caller, ask: Ask) -> Result<Answer, Refused> {
+    async fn answer(&self, caller: &Caller, ask: ApiRequest) -> Result<Answer, Refused> {
         self.await_journal().await?;
         let after = lock(&self.shared.journal).end().map_err(|error| unavailable(&error.to_string()))?;
         let events = {
             let controller = lock(&self.shared.controller);
-            let desk = Desk {
-                roster: &controller.roster,
-                key: self.shared.bus.key(),
+            let admission = Admission {
+                cluster: &controller.cluster,
+                encrypt: &|job, text| self.shared.bus.key().encrypt(job.as_str(), text),
                 allow_root_jobs: self.allow_root_jobs,
             };
-            desk.admit(caller, ask, id::random())?
+            admission.admit(caller, ask, id::random())?
         };
         let record = |(what, about)| self.shared.outbox.record(Event { time: Timestamp::now(), what, about });
         let entries: Vec<_> = events.into_iter().map(record).collect();
         let entry = entries.last().expect("every ask is at least one event");
         let mut event = entry.event.clone();
 
-        if let What::ActionRequested { action, .. } = &event.what {
-            let answer = self.wait_for(|roster| roster.answer_to(&action.id).cloned()).await;
+        if let EventKind::ActionRequested { action, .. } = &event.what {
+            let answer = self.wait_for(|cluster| cluster.answer_to(&action.id).cloned()).await;
             return answer.map(|event| Answer { event, after }).ok_or_else(|| {
                 record((
-                    What::withheld(action.clone(), Reason::Expired, "no controller answered in time"),
+                    EventKind::withheld(action.clone(), Reason::Expired, "no controller answered in time"),
                     event.about.clone(),
                 ));
                 unavailable(
@@ -109,10 +142,10 @@ impl Api {
                 )
             });
         }
-        let is_known = |roster: &Roster| {
-            event.about.as_ref().is_none_or(|about| roster.jobs.contains_key(&about.job_id))
+        let is_known = |cluster: &ClusterState| {
+            event.about.as_ref().is_none_or(|about| cluster.jobs.contains_key(&about.job_id))
         };
-        match self.wait_for(|roster| roster.has_read(entry).then(|| is_known(roster))).await {
+        match self.wait_for(|cluster| cluster.has_read(entry).then(|| is_known(cluster))).await {
             None => {
                 return Err(unavailable("Kafka has not confirmed it, and it takes effect once Kafka does"));
             }
@@ -121,7 +154,7 @@ impl Api {
             }
             Some(true) => {}
         }
-        if let What::JobSubmitted(submitted) = &mut event.what {
+        if let EventKind::JobSubmitted(submitted) = &mut event.what {
             submitted.sealed.clear();
         }
         Ok(Answer { event, after })
@@ -134,10 +167,10 @@ impl Api {
         })
     }
 
-    pub(super) async fn wait_for<T>(&self, look: impl Fn(&Roster) -> Option<T>) -> Option<T> {
+    pub(super) async fn wait_for<T>(&self, look: impl Fn(&ClusterState) -> Option<T>) -> Option<T> {
         let deadline = Instant::now() + ANSWER_WITHIN;
         loop {
-            let found = look(&lock(&self.shared.controller).roster);
+            let found = look(&lock(&self.shared.controller).cluster);
             if found.is_some() || Instant::now() > deadline {
                 return found;
             }

@@ -7,16 +7,16 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
+use relume_control::admission::Caller;
+use relume_control::admission::{Refusal, Refused};
+use relume_control::webhook::{Delivery, Fate};
 use relume_protocol::event::Event;
 use relume_protocol::id::AlertId;
 use serde::Serialize;
 
 use super::Api;
 use super::acts::{body_of, unavailable};
-use crate::asks::{Refusal, Refused};
 use crate::lock;
-use crate::token::Caller;
-use crate::webhook::{Delivery, Fate};
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Receipt {
@@ -48,7 +48,7 @@ impl Api {
         self.await_journal().await?;
         let (mut receipts, mut last) = (Vec::new(), None);
         for alert in alerts {
-            let (fate, event) = alert.admit(&self.alerts, &lock(&self.shared.controller).roster);
+            let (fate, event) = alert.admit(&self.alerts, &lock(&self.shared.controller).cluster);
             last = event
                 .map(|(what, about)| self.shared.outbox.record(Event { time: Timestamp::now(), what, about }))
                 .or(last);
@@ -57,7 +57,7 @@ impl Api {
             tokio::task::yield_now().await;
         }
         let read = self
-            .wait_for(|roster| last.as_ref().is_none_or(|entry| roster.has_read(entry)).then_some(()))
+            .wait_for(|cluster| last.as_ref().is_none_or(|entry| cluster.has_read(entry)).then_some(()))
             .await;
         read.map(|()| receipts)
             .ok_or_else(|| unavailable("Kafka has not confirmed it, and it takes effect once Kafka does"))

@@ -20,12 +20,12 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use jiff::Timestamp;
 use relume_bus::ClusterKey;
+use relume_control::admission::Caller;
+use relume_control::admission::{Refusal, Refused};
+use relume_control::status::Status;
 use relume_protocol::config::AlertRule;
 
-use crate::asks::{Refusal, Refused};
 use crate::metrics::Scrape;
-use crate::status::Status;
-use crate::token::Caller;
 use crate::{CollectorError, Http, Shared, lock};
 
 const ANSWERS_AT_ONCE: usize = 2;
@@ -50,11 +50,11 @@ pub fn serve(
         .route("/events", get(reads::events))
         .route("/nodes", get(reads::nodes))
         .route("/findings", get(reads::findings))
-        .route("/jobs", get(reads::jobs).post(acts::act))
+        .route("/jobs", get(reads::jobs))
         .route("/explain/{id}", get(reads::explain))
         .route("/timeline/{id}", get(reads::timeline))
         .route("/alerts", post(alerts::receive))
-        .route("/{*path}", post(acts::act))
+        .merge(acts::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(guard())
         .route("/openapi.json", get(openapi::document));
@@ -109,7 +109,7 @@ fn identify(
     {
         return Ok(Caller::OPERATOR);
     }
-    Caller::of_token(offered, key, now)
+    crate::token::verify(offered, key, now)
         .ok_or_else(|| (Refusal::BadToken, "the token has expired, or is not of this cluster".into()))
 }
 

@@ -1,6 +1,7 @@
 //! The API's OpenAPI document, from the types that it sends and takes.
 
 use axum::Json;
+use relume_control::admission::{Answer, Options};
 use relume_protocol::submission::NewJob;
 use utoipa::OpenApi;
 use utoipa::openapi::path::{OperationBuilder, ParameterBuilder, ParameterIn};
@@ -9,7 +10,6 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, HttpMethod, Ref, Required, ResponseBuilder};
 
 use super::{alerts, reads};
-use crate::asks::{Answer, Options};
 
 /// What `acts` serves: a path, a summary, and the schema of its body.
 const ACTS: [(&str, &str, Option<&str>); 11] = [

@@ -18,7 +18,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 const REFUSAL_BYTES: usize = 64 << 10;
 
 pub fn guarded() -> Router<Arc<Api>> {
-    Router::new().route("/", get(cluster)).route("/explain/{id}", get(story))
+    Router::new().route("/", get(cluster)).route("/explain/{id}", get(explanation))
 }
 
 pub fn assets() -> Router<Arc<Api>> {
@@ -42,9 +42,13 @@ async fn cluster(State(api): State<Arc<Api>>, Query(listing): Query<Listing>) ->
     .await
 }
 
-async fn story(State(api): State<Arc<Api>>, Path(id): Path<String>, Query(range): Query<Range>) -> Response {
+async fn explanation(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    Query(range): Query<Range>,
+) -> Response {
     aside(api, move |api| {
-        api.with_timeline(&id, |timeline| html(pages::story(&timeline, &range, Timestamp::now())))
+        api.with_timeline(&id, |timeline| html(pages::explanation(&timeline, &range, Timestamp::now())))
     })
     .await
 }

@@ -6,17 +6,17 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
+use relume_control::admission::Refusal;
+use relume_control::status::{JobStatus, NodeStatus, Status};
 use relume_protocol::event::Event;
 use relume_protocol::id::NodeName;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Api, aside, failure};
-use crate::asks::Refusal;
+use crate::explanation::{Explanation, ExplanationError, Records, Timeline};
 use crate::journal::{EventPage, Filter};
 use crate::lock;
-use crate::status::{JobStatus, NodeStatus, Status};
-use crate::story::{Records, Story, StoryError, Timeline};
 
 const PAGE_ITEMS: usize = 1000;
 
@@ -104,10 +104,10 @@ pub async fn events(State(api): State<Arc<Api>>, Query(filter): Query<Filter>) -
     get,
     path = "/explain/{id}",
     params(("id" = String, Path, description = "The id of a finding, an alert, an action or a job; the name of a node or a job; or `site`")),
-    responses((status = 200, description = "What `relume explain --json` prints", body = Story)),
+    responses((status = 200, description = "What `relume explain --json` prints", body = Explanation)),
 )]
 pub async fn explain(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Response {
-    aside(api, move |api| api.with_timeline(&id, |timeline| Json(timeline.story).into_response())).await
+    aside(api, move |api| api.with_timeline(&id, |timeline| Json(timeline.explanation).into_response())).await
 }
 
 /// The same, with its job's or node's events and resources over time
@@ -131,16 +131,18 @@ impl Api {
         match records.timeline(id) {
             Ok(mut timeline) => {
                 if let Some(tracks) = self.shared.tracks.as_ref().map(lock) {
-                    let track = match &timeline.story {
-                        Story { job: Some(job), .. } => tracks.jobs.get(&job.job_id),
-                        Story { node, .. } => node.as_ref().and_then(|node| tracks.nodes.get(node)),
+                    let track = match &timeline.explanation {
+                        Explanation { job: Some(job), .. } => tracks.jobs.get(&job.job_id),
+                        Explanation { node, .. } => node.as_ref().and_then(|node| tracks.nodes.get(node)),
                     };
                     timeline.points = track.map(|track| track.points.clone()).unwrap_or_default();
                 }
                 answer(timeline)
             }
-            Err(error @ StoryError::NotFound(_)) => self.refuse((Refusal::NotFound, error.to_string())),
-            Err(error @ StoryError::Ambiguous(..)) => self.refuse((Refusal::Conflict, error.to_string())),
+            Err(error @ ExplanationError::NotFound(_)) => self.refuse((Refusal::NotFound, error.to_string())),
+            Err(error @ ExplanationError::Ambiguous(..)) => {
+                self.refuse((Refusal::Conflict, error.to_string()))
+            }
             Err(error) => failure(error),
         }
     }

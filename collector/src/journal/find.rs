@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use relume_protocol::event::{Entry, What};
+use relume_protocol::event::{Entry, EventKind};
 use relume_protocol::id::{JobId, NodeName};
 use rusqlite::{Params, named_params, params};
 use serde::Deserialize;
@@ -17,7 +17,7 @@ const NODE: &str = "json ->> 'node'";
 const ID: &str = "json ->> 'id'";
 const CAUSE: &str = "coalesce(json ->> 'finding', json ->> 'alert')";
 const TIME: &str = "json ->> 'time'";
-/// `What::is_routine`, for SQLite. Another list needs another name for its index.
+/// `EventKind::is_routine`, for SQLite. Another list needs another name for its index.
 const IS_ROUTINE: &str = "(json ->> 'event') IN ('checkpoint_requested', 'checkpoint_completed', 'checkpoint_stored', \
     'interval_chosen', 'end_forecast')";
 /// An action's course takes fewer of its job's entries than this.
@@ -67,7 +67,7 @@ impl Journal {
     fn rows(&self, clause: &str, values: impl Params) -> Rows {
         let parse = |(row, json): (i64, String)| {
             let mut entry: Entry = serde_json::from_str(&json).ok()?;
-            if let What::JobSubmitted(submitted) = &mut entry.event.what {
+            if let EventKind::JobSubmitted(submitted) = &mut entry.event.what {
                 submitted.sealed.clear();
             }
             Some((row, entry))
@@ -142,8 +142,8 @@ impl Journal {
         for (row, Entry { event, .. }) in rows.clone() {
             let job = event.about.as_ref().map(|about| about.job_id.as_str());
             match &event.what {
-                What::ActionWithheld(action) => rows.extend(with_id(action.id.as_str())?),
-                What::ActionStarted(_) | What::ActionFinished { .. } => {
+                EventKind::ActionWithheld(action) => rows.extend(with_id(action.id.as_str())?),
+                EventKind::ActionStarted(_) | EventKind::ActionFinished { .. } => {
                     let after = format!("{JOB_ID} = ?1 AND id > ?2 ORDER BY id LIMIT {COURSE_ENTRIES}");
                     let before = format!("{JOB_ID} = ?1 AND id < ?2 ORDER BY id DESC LIMIT 3");
                     rows.extend(
@@ -152,7 +152,7 @@ impl Journal {
                     );
                 }
                 // The job's end closes it too.
-                What::FindingOpened(_) => {
+                EventKind::FindingOpened(_) => {
                     rows.extend(self.last(&format!("{JOB_ID} = ?1"), job.unwrap_or(""), 3)?)
                 }
                 _ => {}
@@ -165,7 +165,7 @@ impl Journal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{at, leak};
+    use relume_control::testing::{at, leak};
 
     #[test]
     fn pages_follow_each_other_and_keep_to_their_filter() {

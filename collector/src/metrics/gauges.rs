@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 use prometheus::{Counter, Registry};
-use relume_protocol::event::{FindingKind, What};
+use relume_control::health::GpuLoad;
+use relume_control::status::{JobStatus, NodeStatus, Status};
+use relume_protocol::event::{EventKind, FindingKind};
 use relume_protocol::text::Plain;
 
 use super::{counters, gauges, options, registered};
-use crate::health::GpuLoad;
-use crate::status::{JobStatus, NodeStatus, Status};
 
 /// At most this many jobs, and as many findings, get series of their own.
 pub const MAX_SERIES: usize = 5000;
@@ -118,9 +118,9 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
     }
 
     for (name, help, value) in SITE_GAUGES {
-        value(status)
-            .into_iter()
-            .for_each(|value| gauge(name, help, &[]).with_label_values::<&str>(&[]).set(value));
+        if let Some(value) = value(status) {
+            gauge(name, help, &[]).with_label_values::<&str>(&[]).set(value);
+        }
     }
 
     // The agents count these, from their own start.
@@ -207,7 +207,7 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
     let confidence =
         gauge("finding_confidence_ratio", "The confidence with which an open finding opened.", &labels);
     for (index, event) in status.findings.iter().enumerate() {
-        let What::FindingOpened(finding) = &event.what else { continue };
+        let EventKind::FindingOpened(finding) = &event.what else { continue };
         open.with_label_values(&[finding.kind.as_str()]).inc();
         let (job_id, job) =
             event.about.as_ref().map_or(("", ""), |about| (about.job_id.as_str(), &about.job));
@@ -231,9 +231,9 @@ fn of_gpus(registry: &Registry, status: &Status) {
     for (name, help, value) in GPU_GAUGES {
         let gauge = gauges(registry, name, help, &["node", "uuid"]);
         for (node, uuid, gpu) in &cards {
-            value(gpu)
-                .into_iter()
-                .for_each(|value| gauge.with_label_values(&[node, uuid.as_str()]).set(value));
+            if let Some(value) = value(gpu) {
+                gauge.with_label_values(&[node, uuid.as_str()]).set(value);
+            }
         }
     }
     let errors =
@@ -246,9 +246,9 @@ fn of_gpus(registry: &Registry, status: &Status) {
             ("hardware_xid", gpu.hardware_xids),
         ];
         for (kind, count) in counts {
-            count
-                .into_iter()
-                .for_each(|count| errors.with_label_values(&[node, uuid.as_str(), kind]).inc_by(count));
+            if let Some(count) = count {
+                errors.with_label_values(&[node, uuid.as_str(), kind]).inc_by(count);
+            }
         }
     }
 }

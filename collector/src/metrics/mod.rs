@@ -12,11 +12,11 @@ use jiff::Timestamp;
 use prometheus::core::Collector;
 use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
 use relume_bus::Topic;
+use relume_control::admission::Refusal;
+use relume_control::status::Status;
+use relume_control::webhook::Fate;
 use relume_protocol::frame::Skipped;
 
-use crate::asks::Refusal;
-use crate::status::Status;
-use crate::webhook::Fate;
 pub use tally::Tally;
 
 const VALID: &str = "metric names and labels are constants that a test scrapes";

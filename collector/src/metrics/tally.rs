@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, Registry};
-use relume_protocol::event::{Event, FindingKind, Outcome, What};
+use relume_protocol::event::{Event, EventKind, FindingKind, Outcome};
 use relume_protocol::text::Plain;
 
 use super::{counters, gauges};
@@ -62,18 +62,18 @@ impl Tally {
     pub fn count(&self, event: &Event) {
         self.remember(event);
         let (counter, labels) = match &event.what {
-            What::FindingOpened(finding) => (&self.findings, vec![finding.kind.as_str()]),
-            What::ActionFinished { action, outcome } => {
+            EventKind::FindingOpened(finding) => (&self.findings, vec![finding.kind.as_str()]),
+            EventKind::ActionFinished { action, outcome } => {
                 let labels =
                     [action.action.as_str(), action.actor.as_str(), action.reason.as_str(), outcome.as_str()];
                 (&self.actions, labels.into())
             }
-            What::ActionWithheld(action) => {
+            EventKind::ActionWithheld(action) => {
                 (&self.withheld, vec![action.action.as_str(), action.reason.as_str()])
             }
-            What::CheckpointCompleted { .. } => (&self.checkpoints, vec!["completed"]),
-            What::CheckpointRejected { .. } => (&self.checkpoints, vec!["rejected"]),
-            What::JobFinished { outcome, .. } => (&self.finished, vec![outcome.as_str()]),
+            EventKind::CheckpointCompleted { .. } => (&self.checkpoints, vec!["completed"]),
+            EventKind::CheckpointRejected { .. } => (&self.checkpoints, vec!["rejected"]),
+            EventKind::JobFinished { outcome, .. } => (&self.finished, vec![outcome.as_str()]),
             _ => return,
         };
         counter.with_label_values(&labels).inc();
@@ -81,10 +81,10 @@ impl Tally {
 
     fn remember(&self, event: &Event) {
         let is_bad = match &event.what {
-            What::ActionFinished { outcome, .. } => *outcome == Outcome::Failed,
+            EventKind::ActionFinished { outcome, .. } => *outcome == Outcome::Failed,
             // Without a second attempt there was no recovery to fail, and the job is its owner's affair.
-            What::JobFinished { outcome: Outcome::Failed, attempts: 2.., .. } => true,
-            What::ActionWithheld(_) => false,
+            EventKind::JobFinished { outcome: Outcome::Failed, attempts: 2.., .. } => true,
+            EventKind::ActionWithheld(_) => false,
             _ => return,
         };
         let list = &mut lock(&self.recent)[usize::from(is_bad)];
@@ -114,7 +114,7 @@ impl Tally {
             let (job_id, job) =
                 event.about.as_ref().map_or(("", ""), |about| (about.job_id.as_str(), &about.job));
             let job = Plain(job).to_string();
-            let outcome = if let What::ActionFinished { outcome, .. } = event.what {
+            let outcome = if let EventKind::ActionFinished { outcome, .. } = event.what {
                 outcome.as_str()
             } else {
                 "withheld"

@@ -1,10 +1,10 @@
+use relume_control::controller::{Controller, Now, Rules};
+use relume_control::testing::{at, leak, restart, started};
 use relume_protocol::config::Mode;
-use relume_protocol::event::{Event, JobRef, Origin, Outcome, What};
+use relume_protocol::event::{Event, EventKind, JobRef, Origin, Outcome};
 use relume_protocol::id::JobId;
 
 use super::*;
-use crate::controller::{Controller, Now, Rules};
-use crate::testing::{at, leak, restart, started};
 
 struct Site(Controller, Metrics, Origin);
 
@@ -41,8 +41,8 @@ fn a_scrape_is_as_small_as_before_after_100_000_short_jobs() {
     let mut site = Site::new();
     let run = |site: &mut Site, number: u64| {
         let about = JobRef { job: format!("job-{number}"), job_id: JobId::new(2, number << 16), attempt: 1 };
-        let end = What::JobFinished { outcome: Outcome::Failed, attempts: 2, detail: String::new() };
-        for what in [started(None), What::finished(restart(), Outcome::Succeeded, ""), end] {
+        let end = EventKind::JobFinished { outcome: Outcome::Failed, attempts: 2, detail: String::new() };
+        for what in [started(None), EventKind::finished(restart(), Outcome::Succeeded, ""), end] {
             site.take(Event { time: at(100), what, about: Some(about.clone()) });
         }
     };
@@ -58,7 +58,7 @@ fn a_scrape_is_as_small_as_before_after_100_000_short_jobs() {
 fn jobs_past_the_cap_are_counted_and_those_with_most_at_risk_keep_their_series() {
     let (site, count) = (Site::new(), gauges::MAX_SERIES as u64 + 7);
     let mut status = site.status(60);
-    let job = |number: u64| crate::status::JobStatus {
+    let job = |number: u64| relume_control::status::JobStatus {
         job_id: JobId::new(2, number << 16),
         cpu_cores: Some(1.0),
         at_risk_core_seconds: Some(60.0 * number as f64),

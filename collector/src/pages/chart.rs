@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_analytics::diagnoser::RankUse;
+use relume_control::status::words::percent;
 use relume_protocol::units::size;
 
-use crate::status::words::percent;
-use crate::story::{Subject, Timeline};
+use crate::explanation::{Subject, Timeline};
 use crate::tracks::Point;
 
 /// In the units of the template's view boxes.
@@ -31,14 +31,14 @@ pub struct Axis {
 
 impl Axis {
     pub fn of(timeline: &Timeline, last: Option<Duration>, now: Timestamp) -> Self {
-        let Timeline { story, events, points } = timeline;
+        let Timeline { explanation, events, points } = timeline;
         let times = || events.iter().map(|event| event.time).chain(points.iter().map(|point| point.time));
         let (first, end) = (times().min().unwrap_or(now), times().max().unwrap_or(now));
-        let (from, to) = match (last, story.events.first().zip(story.events.last())) {
+        let (from, to) = match (last, explanation.events.first().zip(explanation.events.last())) {
             (Some(last), _) => (end.saturating_sub(last).unwrap_or(first), end),
-            (None, Some((cause, outcome))) if story.subject == Subject::Incident => {
+            (None, Some((cause, outcome))) if explanation.subject == Subject::Incident => {
                 let margin = MARGIN.max(outcome.time.duration_since(cause.time).unsigned_abs() / 2);
-                let to = if story.awaiting.is_empty() {
+                let to = if explanation.awaiting.is_empty() {
                     outcome.time.saturating_add(margin).unwrap_or(end)
                 } else {
                     end
@@ -187,7 +187,7 @@ pub fn of(timeline: &Timeline, axis: &Axis) -> Vec<Chart> {
     let (cpu, memory) =
         (whole(|it| it.cpu.map(f64::from)), whole(|it| it.memory_bytes.map(|bytes| bytes as f64)));
     let mut charts = vec![("Step", Unit::Count, whole(|it| it.step.map(|step| step as f64)))];
-    charts.extend(match timeline.story.job {
+    charts.extend(match timeline.explanation.job {
         None => vec![("CPU in use", Unit::Share, cpu), ("Memory available", Unit::Bytes, memory)],
         Some(_) if ranks.len() < 2 => vec![
             ("CPU, in cores", Unit::Cores, cpu),

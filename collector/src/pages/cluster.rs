@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use askama::Template;
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use relume_protocol::event::{Event, What, words};
+use relume_control::status::words::{ago, core_hours, or_dash};
+use relume_control::status::{JobStatus, NodeStatus, Status};
+use relume_protocol::event::{Event, EventKind, words};
 use relume_protocol::id::NodeName;
 use serde::Deserialize;
 
 use super::{Line, Request, STYLE, plain, requests};
-use crate::status::words::{ago, core_hours, or_dash};
-use crate::status::{JobStatus, NodeStatus, Status};
 
 const ROWS: usize = 20;
 const RECENT: usize = 8;
@@ -129,9 +129,9 @@ pub fn cluster(
 
     let mut findings: Vec<_> = status.findings.iter().filter(is_event_wanted).collect();
     findings.sort_by_key(|event| std::cmp::Reverse(event.time));
-    let findings = findings
-        .into_iter()
-        .filter_map(|event| if let What::FindingOpened(it) = &event.what { Some((event, it)) } else { None });
+    let findings = findings.into_iter().filter_map(|event| {
+        if let EventKind::FindingOpened(it) = &event.what { Some((event, it)) } else { None }
+    });
     let findings = listing.list(
         findings.collect(),
         |it| &mut it.findings,

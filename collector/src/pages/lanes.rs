@@ -1,6 +1,6 @@
 //! Attempts, checkpoints, findings and actions, as bars on the charts' time axis.
 
-use relume_protocol::event::{Event, What, words};
+use relume_protocol::event::{Event, EventKind, words};
 
 use super::chart::{Axis, LEFT, RIGHT};
 use super::{plain, tone};
@@ -35,42 +35,44 @@ pub struct Lanes {
 type Stretch<'a> = (String, Option<&'a Event>);
 
 fn attempt<'a>(event: &'a Event, later: &'a [Event]) -> Option<Stretch<'a>> {
-    let What::AttemptStarted { node, .. } = &event.what else { return None };
+    let EventKind::AttemptStarted { node, .. } = &event.what else { return None };
     let is_end = |it: &&Event| match &it.what {
-        What::AttemptEnded { .. } | What::JobFinished { .. } | What::AttemptStarted { .. } => true,
-        What::ActionStarted(action) => action.is_takeover(),
+        EventKind::AttemptEnded { .. } | EventKind::JobFinished { .. } | EventKind::AttemptStarted { .. } => {
+            true
+        }
+        EventKind::ActionStarted(action) => action.is_takeover(),
         _ => false,
     };
     Some((format!("attempt {} on {node}", event.about.as_ref()?.attempt), later.iter().find(is_end)))
 }
 
 fn checkpoint<'a>(event: &'a Event, _: &'a [Event]) -> Option<Stretch<'a>> {
-    matches!(event.what, What::CheckpointCompleted { .. } | What::CheckpointRejected { .. })
+    matches!(event.what, EventKind::CheckpointCompleted { .. } | EventKind::CheckpointRejected { .. })
         .then(|| (String::new(), Some(event)))
 }
 
 fn end<'a>(event: &Event, later: &'a [Event]) -> Option<&'a Event> {
     later.iter().find(|it| match it.what {
-        What::FindingClosed(_) | What::ActionFinished { .. } | What::ActionWithheld(_) => {
+        EventKind::FindingClosed(_) | EventKind::ActionFinished { .. } | EventKind::ActionWithheld(_) => {
             it.what.id() == event.what.id()
         }
-        What::JobFinished { .. } => true,
+        EventKind::JobFinished { .. } => true,
         _ => false,
     })
 }
 
 fn finding<'a>(event: &'a Event, later: &'a [Event]) -> Option<Stretch<'a>> {
     match &event.what {
-        What::FindingOpened(finding) => Some((words::kind(finding.kind).into(), end(event, later))),
-        What::AlertReceived(_) => Some((String::new(), Some(event))),
+        EventKind::FindingOpened(finding) => Some((words::kind(finding.kind).into(), end(event, later))),
+        EventKind::AlertReceived(_) => Some((String::new(), Some(event))),
         _ => None,
     }
 }
 
 fn action<'a>(event: &'a Event, later: &'a [Event]) -> Option<Stretch<'a>> {
     match &event.what {
-        What::ActionStarted(action) => Some((words::noun(action.action).into(), end(event, later))),
-        What::ActionWithheld(_) => Some((String::new(), Some(event))),
+        EventKind::ActionStarted(action) => Some((words::noun(action.action).into(), end(event, later))),
+        EventKind::ActionWithheld(_) => Some((String::new(), Some(event))),
         _ => None,
     }
 }
@@ -99,7 +101,7 @@ impl Lanes {
             }
             let x = axis.x(event.time).clamp(LEFT, RIGHT - THINNEST);
             let width = (axis.x(until) - x).max(THINNEST);
-            let is_stacked = matches!(event.what, What::FindingOpened(_));
+            let is_stacked = matches!(event.what, EventKind::FindingOpened(_));
             let row = rows
                 .iter()
                 .position(|&taken| taken <= x || !is_stacked)
@@ -118,8 +120,8 @@ impl Lanes {
                     words::sentence(event, None)
                 )),
                 tone: match &event.what {
-                    What::CheckpointCompleted { .. } => "good",
-                    What::ActionStarted(_) if end.is_some_and(|end| tone(&end.what) == "bad") => "bad",
+                    EventKind::CheckpointCompleted { .. } => "good",
+                    EventKind::ActionStarted(_) if end.is_some_and(|end| tone(&end.what) == "bad") => "bad",
                     other => tone(other),
                 },
                 id: event.what.id().map(String::from),

@@ -11,12 +11,12 @@ use std::fmt::Display;
 
 use askama::Template;
 use jiff::Timestamp;
-use relume_protocol::event::{Event, Outcome, ResumeVerdict, What, words};
+use relume_protocol::event::{Event, EventKind, Outcome, ResumeVerdict, words};
 use relume_protocol::text::Plain;
 use relume_protocol::units::parse_duration;
 use serde::Deserialize;
 
-use crate::story::{Story, Subject, Timeline};
+use crate::explanation::{Explanation, Subject, Timeline};
 use chart::{Axis, Chart};
 pub(crate) use cluster::{Listing, cluster};
 use lanes::Lanes;
@@ -40,16 +40,18 @@ struct Line {
     tone: &'static str,
 }
 
-fn tone(what: &What) -> &'static str {
+fn tone(what: &EventKind) -> &'static str {
     match what {
-        What::ActionFinished { outcome: Outcome::Failed, .. }
-        | What::ResumeChecked { verdict: ResumeVerdict::Ignored, .. }
-        | What::JobFinished { outcome: Outcome::Failed, .. }
-        | What::NodeLost { .. } => "bad",
-        What::FindingOpened(_) | What::AlertReceived(_) | What::CheckpointRejected { .. } => "warn",
-        What::ActionFinished { outcome: Outcome::Succeeded, .. }
-        | What::ResumeChecked { verdict: ResumeVerdict::Resumed, .. } => "good",
-        What::ActionStarted(_) => "act",
+        EventKind::ActionFinished { outcome: Outcome::Failed, .. }
+        | EventKind::ResumeChecked { verdict: ResumeVerdict::Ignored, .. }
+        | EventKind::JobFinished { outcome: Outcome::Failed, .. }
+        | EventKind::NodeLost { .. } => "bad",
+        EventKind::FindingOpened(_) | EventKind::AlertReceived(_) | EventKind::CheckpointRejected { .. } => {
+            "warn"
+        }
+        EventKind::ActionFinished { outcome: Outcome::Succeeded, .. }
+        | EventKind::ResumeChecked { verdict: ResumeVerdict::Resumed, .. } => "good",
+        EventKind::ActionStarted(_) => "act",
         _ => "calm",
     }
 }
@@ -92,10 +94,10 @@ pub(crate) struct Range {
 }
 
 #[derive(Template)]
-#[template(path = "story.html")]
-struct StoryPage<'a> {
+#[template(path = "explanation.html")]
+struct ExplanationPage<'a> {
     is_file: bool,
-    story: &'a Story,
+    explanation: &'a Explanation,
     last: &'a str,
     requests: Vec<Request>,
     axis: Axis,
@@ -106,21 +108,21 @@ struct StoryPage<'a> {
 
 fn render(timeline: &Timeline, range: &Range, now: Timestamp, is_file: bool) -> askama::Result<String> {
     let last = range.last.as_deref().unwrap_or("");
-    let (story, axis) = (&timeline.story, Axis::of(timeline, parse_duration(last).ok(), now));
-    let page = StoryPage {
+    let (explanation, axis) = (&timeline.explanation, Axis::of(timeline, parse_duration(last).ok(), now));
+    let page = ExplanationPage {
         is_file,
-        story,
+        explanation,
         last,
-        requests: requests(&story.awaiting),
-        lanes: Lanes::of(&timeline.events, &axis, story.job.is_some()),
+        requests: requests(&explanation.awaiting),
+        lanes: Lanes::of(&timeline.events, &axis, explanation.job.is_some()),
         charts: chart::of(timeline, &axis),
-        lines: story.events.iter().map(Line::from).collect(),
+        lines: explanation.events.iter().map(Line::from).collect(),
         axis,
     };
     page.render()
 }
 
-pub(crate) fn story(timeline: &Timeline, range: &Range, now: Timestamp) -> askama::Result<String> {
+pub(crate) fn explanation(timeline: &Timeline, range: &Range, now: Timestamp) -> askama::Result<String> {
     render(timeline, range, now, false)
 }
 

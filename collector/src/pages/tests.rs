@@ -1,7 +1,8 @@
+use relume_control::status::{NodeStatus, Standing, Status};
+use relume_control::testing::{HOSTILE, at, event, finding, leak};
+
 use super::*;
-use crate::status::{NodeStatus, Standing, Status};
-use crate::story::Records;
-use crate::testing::{HOSTILE, at, event, finding, leak};
+use crate::explanation::Records;
 use crate::tracks::Point;
 
 fn timeline(id: &str) -> Timeline {
@@ -21,7 +22,7 @@ fn assert_is_text(page: &str) {
 #[test]
 fn a_name_stays_text_and_a_file_refers_to_nothing_outside_it() {
     for id in ["f-1", HOSTILE] {
-        assert_is_text(&story(&timeline(id), &Range { last: Some(HOSTILE.into()) }, at(60)).unwrap());
+        assert_is_text(&explanation(&timeline(id), &Range { last: Some(HOSTILE.into()) }, at(60)).unwrap());
         let file = file(&timeline(id), at(60)).unwrap();
         assert_is_text(&file);
         assert!(
@@ -48,8 +49,8 @@ fn ten_thousand_nodes_make_a_small_page_that_shows_the_one_that_is_lost() {
         load: Default::default(),
         standing: Standing { lost: number == 7777, ..Standing::default() },
     };
-    let job = timeline(HOSTILE).story.job.unwrap();
-    let opened = event(1, What::FindingOpened(finding()));
+    let job = timeline(HOSTILE).explanation.job.unwrap();
+    let opened = event(1, EventKind::FindingOpened(finding()));
     let status = Status {
         nodes: (0..10_000).map(node).collect(),
         jobs: vec![job; 10_000],

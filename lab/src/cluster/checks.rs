@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use relume_collector::roster::Roster;
-use relume_protocol::event::{Action, ActionKind, Actor, Departure, Entry, Outcome, Reason, What};
+use relume_control::cluster::ClusterState;
+use relume_protocol::event::{Action, ActionKind, Actor, Departure, Entry, EventKind, Outcome, Reason};
 use relume_protocol::id::{ActionId, JobId, NodeName};
 
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub struct Checks {
     /// For each job that has begun to migrate: the placement that it is leaving, and its step at the order.
     pub migrations: HashMap<JobId, (u32, u64)>,
     /// It tells which entries count.
-    roster: Roster,
+    cluster: ClusterState,
     counted: HashSet<(String, u64)>,
     undelivered: BTreeSet<(String, u64)>,
     recorded_actions: HashSet<ActionId>,
@@ -51,7 +51,7 @@ impl Checks {
     }
 
     pub fn has_job(&self, name: &str) -> bool {
-        self.roster.jobs.values().any(|job| job.about.job == name)
+        self.cluster.jobs.values().any(|job| job.about.job == name)
     }
 
     pub fn finished_jobs(&self) -> usize {
@@ -59,7 +59,7 @@ impl Checks {
     }
 
     pub fn drained_nodes(&self) -> impl Iterator<Item = NodeName> {
-        self.roster.nodes.iter().filter(|(_, node)| node.drain.is_some()).map(|(name, _)| name.clone())
+        self.cluster.nodes.iter().filter(|(_, node)| node.drain.is_some()).map(|(name, _)| name.clone())
     }
 
     pub fn spooled(&mut self, entry: &Entry) {
@@ -69,14 +69,14 @@ impl Checks {
     pub fn appended(&mut self, now: Duration, entry: &Entry) {
         let key = (entry.origin.clone(), entry.sequence);
         let (is_current, is_first) =
-            (self.roster.is_of_current_placement(entry), !self.counted.contains(&key));
+            (self.cluster.is_of_current_placement(entry), !self.counted.contains(&key));
         let was_awaited = self.undelivered.remove(&key);
-        let applied = self.roster.apply(entry);
+        let applied = self.cluster.apply(entry);
         self.counted.insert(key);
         if let Err(reason) = applied {
             let may_be_dropped = !was_awaited
                 || !is_first
-                || (!is_current && matches!(entry.event.what, What::JobFinished { .. }));
+                || (!is_current && matches!(entry.event.what, EventKind::JobFinished { .. }));
             self.require(may_be_dropped, || {
                 format!("nothing is lost quietly: {entry:?} was dropped as {reason}")
             });
@@ -86,7 +86,7 @@ impl Checks {
         let Some(about) = &entry.event.about else {
             return self.story.push(format!("{:7.2} {:?}", now.as_secs_f64(), entry.event.what));
         };
-        if !matches!(entry.event.what, What::CheckpointCompleted { .. }) {
+        if !matches!(entry.event.what, EventKind::CheckpointCompleted { .. }) {
             self.story.push(format!(
                 "{:7.2} {} {:?} {:?}",
                 now.as_secs_f64(),
@@ -98,9 +98,9 @@ impl Checks {
         self.follow(&about.job_id, &entry.event.what, is_current);
     }
 
-    fn follow(&mut self, job: &JobId, what: &What, is_current: bool) {
+    fn follow(&mut self, job: &JobId, what: &EventKind, is_current: bool) {
         match what {
-            What::ActionStarted(action) if action.actor != Actor::Runner => {
+            EventKind::ActionStarted(action) if action.actor != Actor::Runner => {
                 let other = self.open_actions.iter().find(|(_, open)| *open == job).map(|(id, _)| id.clone());
                 self.require(other.is_none(), || {
                     format!("one action at a time: {} began beside {other:?}", action.id)
@@ -108,19 +108,19 @@ impl Checks {
                 self.recorded_actions.insert(action.id.clone());
                 self.open_actions.insert(action.id.clone(), job.clone());
             }
-            What::ActionFinished { action, outcome } => {
+            EventKind::ActionFinished { action, outcome } => {
                 self.open_actions.remove(&action.id);
                 self.count(format!("{} for {}: {outcome}", action.action, action.reason));
             }
-            What::ActionWithheld(action) => {
+            EventKind::ActionWithheld(action) => {
                 self.open_actions.remove(&action.id);
                 self.count(format!("withheld: {}", action.reason));
             }
-            What::JobPlaced { placement, .. } => {
+            EventKind::JobPlaced { placement, .. } => {
                 let is_new = self.recorded_placements.insert((job.clone(), *placement));
                 self.require(is_new, || format!("one owner: placement {placement} was given out twice"));
             }
-            What::PlacementEnded { reason, placement, .. } => {
+            EventKind::PlacementEnded { reason, placement, .. } => {
                 let ordered_at = self
                     .migrations
                     .get(job)
@@ -128,8 +128,8 @@ impl Checks {
                 self.owed_steps.extend(ordered_at.map(|&(_, step)| (job.clone(), step)));
                 self.count(format!("left: {reason}"));
             }
-            What::CancelRequested { .. } => drop(self.cancelled.insert(job.clone())),
-            What::JobFinished { outcome, detail, .. } => {
+            EventKind::CancelRequested { .. } => drop(self.cancelled.insert(job.clone())),
+            EventKind::JobFinished { outcome, detail, .. } => {
                 let is_first = self.finished.insert(job.clone());
                 self.require(is_first, || "one owner: a job finished twice".into());
                 let is_right = *outcome == Outcome::Succeeded
@@ -165,7 +165,8 @@ impl Checks {
         self.require(step >= newest.unwrap_or(0), || {
             format!("the newest whole checkpoint: resumed from {step}, and not from {newest:?}")
         });
-        let owed = self.owed_steps.remove(job).filter(|_| !self.counts.contains_key("drawn: SetDamaged"));
+        let owed = self.owed_steps.remove(job);
+        let owed = if self.counts.contains_key("drawn: SetDamaged") { None } else { owed };
         self.require(step >= owed.unwrap_or(0), || {
             format!("a migration loses no work: ordered at {owed:?}, resumed from {step}")
         });

@@ -1,14 +1,14 @@
-//! A collector: the real controller and desk, with the queues around them.
+//! A collector: the real controller and admission, with the queues around them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use relume_collector::asks::{Ask, Desk};
-use relume_collector::controller::{Controller, Effect, Input, Now, Rules};
-use relume_collector::health::Health;
-use relume_collector::token::Caller;
+use relume_control::admission::Caller;
+use relume_control::admission::{Admission, ApiRequest};
+use relume_control::controller::{Controller, Effect, Input, Now, Rules};
+use relume_control::health::Health;
 use relume_protocol::config::{Guards, Mode};
-use relume_protocol::event::{Entry, Event, Origin, What, json_line};
+use relume_protocol::event::{Entry, Event, EventKind, Origin, json_line};
 
 use super::{Net, TICKS_IN_A_SECOND};
 
@@ -19,7 +19,7 @@ struct Process {
     /// How much of the journal it has read.
     read: usize,
     is_caught_up: bool,
-    has_seat: bool,
+    has_leadership: bool,
     /// Each in order, with the earliest time for each item.
     health: VecDeque<(Duration, Health)>,
     outbox: VecDeque<(Duration, Entry)>,
@@ -48,17 +48,18 @@ impl Collector {
     }
 
     pub fn kill(&mut self, until: Duration) {
-        (self.process, self.back_at) = (None, until);
+        self.process = None;
+        self.back_at = until;
     }
 
     pub(super) fn hear(&mut self, net: &mut Net, health: Health) {
         let delay = if net.random.u8(..50) == 0 { net.delay() } else { Duration::ZERO };
-        self.process
-            .iter_mut()
-            .for_each(|process| process.health.push_back((net.now + delay, health.clone())));
+        if let Some(process) = &mut self.process {
+            process.health.push_back((net.now + delay, health.clone()));
+        }
     }
 
-    pub(super) fn tick(&mut self, net: &mut Net, has_seat: bool, asks: &mut Vec<Ask>) {
+    pub(super) fn tick(&mut self, net: &mut Net, has_leadership: bool, asks: &mut Vec<ApiRequest>) {
         if net.now < self.back_at.max(self.thaws_at) {
             return;
         }
@@ -75,7 +76,7 @@ impl Collector {
                 origin: Origin::new("collector", net.random.u64(..)),
                 read: 0,
                 is_caught_up: false,
-                has_seat: false,
+                has_leadership: false,
                 health: VecDeque::new(),
                 outbox: VecDeque::new(),
                 commands: Vec::new(),
@@ -90,10 +91,10 @@ impl Collector {
             return;
         }
         self.heard_at = net.now;
-        // Its threads learn of things in any order, so one that has lost the seat may still decide.
-        if process.has_seat != has_seat && net.random.u8(..4) == 0 {
-            process.has_seat = has_seat;
-            process.step(net, Input::Seat(has_seat));
+        // Its threads learn of things in any order, so one that has lost the leadership may still decide.
+        if process.has_leadership != has_leadership && net.random.u8(..4) == 0 {
+            process.has_leadership = has_leadership;
+            process.step(net, Input::Leadership(has_leadership));
         }
         while let Some((_, health)) = process.health.pop_front_if(|(at, _)| *at <= net.now) {
             process.step(net, Input::Health(health));
@@ -127,16 +128,22 @@ impl Process {
     }
 
     /// A submission is repeated until the journal has it, as its user would. Any other ask is made once.
-    fn take_ask(&mut self, net: &mut Net, asks: &mut Vec<Ask>) {
-        asks.retain(|ask| !matches!(ask, Ask::Submit(job) if net.checks.has_job(&job.name)));
-        let Some(ask) = asks.first().cloned().filter(|_| self.outbox.is_empty()) else { return };
-        if !matches!(ask, Ask::Submit(_)) {
+    fn take_ask(&mut self, net: &mut Net, asks: &mut Vec<ApiRequest>) {
+        asks.retain(|ask| !matches!(ask, ApiRequest::Submit(job) if net.checks.has_job(&job.name)));
+        let (Some(ask), true) = (asks.first().cloned(), self.outbox.is_empty()) else { return };
+        if !matches!(ask, ApiRequest::Submit(_)) {
             asks.remove(0);
         }
-        let desk = Desk { roster: &self.controller.roster, key: &net.key, allow_root_jobs: false };
-        for (mut what, about) in desk.admit(&Caller::OPERATOR, ask, net.random.u64(..)).unwrap_or_default() {
+        let admission = Admission {
+            cluster: &self.controller.cluster,
+            encrypt: &|job, text| net.key.encrypt(job.as_str(), text),
+            allow_root_jobs: false,
+        };
+        for (mut what, about) in
+            admission.admit(&Caller::OPERATOR, ask, net.random.u64(..)).unwrap_or_default()
+        {
             // Its nonce is not seeded.
-            if let What::JobSubmitted(submitted) = &mut what {
+            if let EventKind::JobSubmitted(submitted) = &mut what {
                 submitted.sealed.clear();
             }
             self.outbox.push_back((net.now, self.origin.stamp(Event { time: net.time(), what, about })));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use relume_collector::asks::Ask;
+use relume_control::admission::ApiRequest;
 use relume_protocol::event::ActionKind;
 
 use super::{FAULTS_UNTIL, TICK, World};
@@ -94,21 +94,27 @@ pub fn schedule(random: &mut fastrand::Rng) -> (VecDeque<(Duration, Fault)>, boo
 }
 
 impl Fault {
-    pub(super) fn strike(&self, World { net, hosts, collectors, seat, asks, jobs }: &mut World) {
+    pub(super) fn strike(&self, World { net, hosts, collectors, leadership, asks, jobs }: &mut World) {
         let until = net.now + self.lasts;
         // Mostly where it matters.
         let busy: Vec<_> = (0..hosts.len()).filter(|&index| !hosts[index].runners.is_empty()).collect();
         let any = net.random.usize(..hosts.len());
-        let host = &mut hosts[net.random.choice(busy).filter(|_| net.random.u8(..4) > 0).unwrap_or(any)];
-        let collector =
-            seat.filter(|_| net.random.u8(..4) > 0).unwrap_or(net.random.usize(..collectors.len()));
+        let host = match net.random.choice(busy) {
+            Some(busy) if net.random.u8(..4) > 0 => &mut hosts[busy],
+            _ => &mut hosts[any],
+        };
+        let collector = match leadership {
+            Some(leader) if net.random.u8(..4) > 0 => *leader,
+            _ => net.random.usize(..collectors.len()),
+        };
         let job = format!("j{}", net.random.usize(..*jobs));
         net.checks.struck(
             net.now,
             format!("{:?}", self.kind),
             format!("for {:?}, at {}, c{collector} or {job}", self.lasts, host.name),
         );
-        let mut act = |action, force| asks.push(Ask::Act { job: job.clone(), action, to: None, force });
+        let mut act =
+            |action, force| asks.push(ApiRequest::Act { job: job.clone(), action, to: None, force });
         match self.kind {
             KafkaDown => net.kafka_back_at = until,
             StoreDown => net.store.borrow_mut().back_at = until,
@@ -119,7 +125,8 @@ impl Fault {
             CutFromPeers => host.peers_back_at = until,
             CutFromStore => host.store_back_at.set(until),
             Partition => {
-                (host.kafka_back_at, host.peers_back_at) = (until, until);
+                host.kafka_back_at = until;
+                host.peers_back_at = until;
                 host.store_back_at.set(until);
             }
             PowerCut => host.cut_power(until),
@@ -132,8 +139,8 @@ impl Fault {
             Restart => act(ActionKind::Restart, false),
             Migrate => act(ActionKind::Migrate, false),
             ForcedMigrate => act(ActionKind::Migrate, true),
-            Drain => asks.push(Ask::Drain(host.name.clone())),
-            Cancel => asks.push(Ask::Cancel { job }),
+            Drain => asks.push(ApiRequest::Drain(host.name.clone())),
+            Cancel => asks.push(ApiRequest::Cancel { job }),
         }
     }
 }

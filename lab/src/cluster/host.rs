@@ -5,16 +5,16 @@ use std::collections::{HashSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use relume_agent::daemon::gate::Gate;
+use relume_agent::gate::Gate;
 use relume_agent::peer::Watch;
-use relume_agent::runner::life::Input;
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
-use relume_collector::health::{Health, Load, Summary};
-use relume_protocol::command::{Duty, Expiry, Start, ToAgent};
-use relume_protocol::event::{Departure, Entry, Event, JobRef, Origin, What};
+use relume_control::health::{Health, Load, Summary};
+use relume_protocol::command::{AgentCommand, Expiry, Start, ToAgent};
+use relume_protocol::event::{Departure, Entry, Event, EventKind, JobRef, Origin};
 use relume_protocol::health::{Counts, Hosts, NodeReport, REPORT_EVERY};
 use relume_protocol::id::{FindingId, JobId, NodeName};
 use relume_protocol::sample::JobSample;
+use relume_runner::supervisor::Input;
 use relume_store::fence::FenceError;
 
 use super::runner::Runner;
@@ -68,7 +68,8 @@ impl Host {
     }
 
     pub fn kill_agent(&mut self, until: Duration) {
-        (self.agent, self.agent_back_at) = (None, until.max(self.agent_back_at));
+        self.agent = None;
+        self.agent_back_at = until.max(self.agent_back_at);
         self.runners.iter_mut().for_each(|runner| runner.handed_over = 0);
     }
 
@@ -172,7 +173,8 @@ impl Host {
         placement: u32,
         reason: Departure,
     ) {
-        let what = What::PlacementEnded { node: self.name.clone(), placement, reason, detail: String::new() };
+        let what =
+            EventKind::PlacementEnded { node: self.name.clone(), placement, reason, detail: String::new() };
         self.spool.push_back(agent.origin.stamp(Event { time: net.time(), what, about: Some(about) }));
     }
 
@@ -233,14 +235,14 @@ impl Host {
                     runner.hear(net, command.entry);
                 }
             }
-            Ok(ToAgent::Duty { duty: Duty::Start(start), .. }) => self.start(net, agent, *start),
-            Ok(ToAgent::Duty { duty: Duty::Evict { job_id, placement }, .. }) => {
+            Ok(ToAgent::Duty { duty: AgentCommand::Start(start), .. }) => self.start(net, agent, *start),
+            Ok(ToAgent::Duty { duty: AgentCommand::Evict { job_id, placement }, .. }) => {
                 let is_meant =
                     |runner: &&mut Runner| runner.about.job_id == job_id && runner.placement == placement;
                 self.runners.iter_mut().filter(is_meant).for_each(|runner| runner.feed(net, Input::Fenced));
             }
-            Ok(ToAgent::Duty { duty: Duty::Watch(peers), .. }) => agent.watch.assign(peers),
-            Ok(ToAgent::Duty { duty: Duty::Drain(_), .. }) => {}
+            Ok(ToAgent::Duty { duty: AgentCommand::Watch(peers), .. }) => agent.watch.assign(peers),
+            Ok(ToAgent::Duty { duty: AgentCommand::Drain(_), .. }) => {}
             Err(refusal) => net.checks.count(format!("command refused: {refusal}")),
         }
     }

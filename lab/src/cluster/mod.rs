@@ -1,7 +1,7 @@
 //! A whole cluster in one thread, under a seeded schedule of faults, with relume's promises checked as it runs.
 //!
-//! These parts are the real ones: the controller with its roster, the desk that takes requests, the agent's gate, peer
-//! watch, the runner's life cycle, and the fence. Kafka, the network, the store, the jobs and the threads between
+//! These parts are the real ones: the controller with the cluster's state, the admission of requests, the agent's gate, peer
+//! watch, the runner's supervisor, and the fence. Kafka, the network, the store, the jobs and the threads between
 //! the parts are models.
 
 mod checks;
@@ -20,8 +20,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_bus::ClusterKey;
-use relume_collector::asks::Ask;
-use relume_collector::health::Health;
+use relume_control::admission::ApiRequest;
+use relume_control::health::Health;
 use relume_protocol::event::Entry;
 use relume_protocol::id::NodeName;
 use relume_protocol::job_file::Job;
@@ -116,13 +116,13 @@ struct World {
     net: Net,
     hosts: Vec<Host>,
     collectors: Vec<Collector>,
-    seat: Option<usize>,
+    leadership: Option<usize>,
     /// Each waits for a collector that is up.
-    asks: Vec<Ask>,
+    asks: Vec<ApiRequest>,
     jobs: usize,
 }
 
-/// Runs one schedule, and returns its story.
+/// Runs one schedule, and returns its trace.
 pub fn run(seed: u64, sabotage: Option<Sabotage>, tally: &mut Tally) -> Vec<String> {
     let mut world = World::new(seed, sabotage);
     let (mut schedule, is_harmless) = faults::schedule(&mut world.net.random);
@@ -152,7 +152,7 @@ impl World {
         let submit = |number| {
             let submission =
                 Submission { path: path.into(), text: JOB.into(), environment: BTreeMap::new(), umask: 0 };
-            Ask::Submit(Box::new(NewJob {
+            ApiRequest::Submit(Box::new(NewJob {
                 name: format!("j{number}"),
                 uid: None,
                 caller_uid: UID,
@@ -165,7 +165,7 @@ impl World {
         Self {
             hosts: (0..nodes).map(Host::new).collect(),
             collectors: (0..collectors).map(Collector::new).collect(),
-            seat: None,
+            leadership: None,
             asks: (0..jobs).map(submit).collect(),
             jobs,
             net: Net {
@@ -205,16 +205,16 @@ impl World {
         }
 
         if net.is_kafka_up()
-            && self.seat.is_none_or(|holder| net.now > self.collectors[holder].heard_at + SESSION)
+            && self.leadership.is_none_or(|holder| net.now > self.collectors[holder].heard_at + SESSION)
         {
             let is_up = |&index: &usize| net.now <= self.collectors[index].heard_at + TICK;
-            self.seat = net.random.choice((0..self.collectors.len()).filter(is_up).collect::<Vec<_>>());
+            self.leadership = net.random.choice((0..self.collectors.len()).filter(is_up).collect::<Vec<_>>());
         }
         if net.now > CALM_FROM && self.asks.is_empty() {
-            self.asks.extend(net.checks.drained_nodes().map(Ask::Undrain));
+            self.asks.extend(net.checks.drained_nodes().map(ApiRequest::Undrain));
         }
         for (index, collector) in self.collectors.iter_mut().enumerate() {
-            collector.tick(net, self.seat == Some(index), &mut self.asks);
+            collector.tick(net, self.leadership == Some(index), &mut self.asks);
         }
         for (node, payload) in std::mem::take(&mut net.commands) {
             self.hosts.iter_mut().filter(|host| host.name == node).for_each(|host| host.hear(net, &payload));

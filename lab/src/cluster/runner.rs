@@ -1,15 +1,18 @@
-//! The real life cycle and fence, around a job that takes one step in each tick.
+//! The real supervisor and fence, around a job that takes one step in each tick.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use relume_agent::checkpoint::{Choice, Resume};
-use relume_agent::runner::life::{Effect, Exit, Input, Life, Observation, Placed, Settings};
 use relume_protocol::command::Start;
-use relume_protocol::event::{ActionKind, Entry, Event, JobRef, Origin, ResumeVerdict, What};
+use relume_protocol::event::{ActionKind, Entry, Event, EventKind, JobRef, Origin, ResumeVerdict};
 use relume_protocol::id::NodeName;
+use relume_runner::checkpoint::{Choice, CopyError, Resume};
+use relume_runner::site::claim::{self, ClaimRequest, Claims};
+use relume_runner::supervisor::{
+    Effect, Exit, Input, Observation, Order, Place, Placed, Settings, Supervisor,
+};
 use relume_store::Store;
 use relume_store::fence::{Fence, FenceError, StoredSet};
 
@@ -43,7 +46,7 @@ pub struct Runner {
     /// How many of those the present agent has.
     pub handed_over: usize,
     pub has_exited: bool,
-    life: Life,
+    supervisor: Supervisor,
     fence: Fence<Route>,
     store_back_at: Rc<Cell<Duration>>,
     origin: Origin,
@@ -53,8 +56,8 @@ pub struct Runner {
     saved: Option<u64>,
     uncopied: Option<u64>,
     copies: u64,
-    /// Effects that wait for the store.
-    waiting: Vec<Effect>,
+    claims: Claims,
+    unanswered_confirms: Vec<u64>,
 }
 
 impl Runner {
@@ -72,12 +75,8 @@ impl Runner {
             has_written: false,
         };
         let mut fence = Fence::open(route, Some(placement), net.random.u64(1..))?;
-        let (attempts, finished) = match fence.take_over() {
-            Err(FenceError::Finished { outcome, attempts }) => (attempts, Some(outcome)),
-            taken => (taken? - 1, None),
-        };
-        let (life, effects) = Life::start(Settings {
-            batch: None,
+        let (attempts, finished) = claim::take_over(&mut fence)?;
+        let (supervisor, effects) = Supervisor::start(Settings {
             job: net.job.clone(),
             node: node.clone(),
             observe: false,
@@ -86,7 +85,7 @@ impl Runner {
             attempts,
             was_killed: attempts > 0,
             random: net.random.u64(..),
-            placed: Some(Placed { placement, action, finished }),
+            place: Place::Site(Placed { placement, action, finished }),
         });
         let mut runner = Self {
             origin: Origin::new(about.job_id.as_str(), net.random.u64(..)),
@@ -95,7 +94,7 @@ impl Runner {
             unconfirmed: VecDeque::new(),
             handed_over: 0,
             has_exited: false,
-            life,
+            supervisor,
             fence,
             store_back_at: store_back_at.clone(),
             started: net.now,
@@ -103,43 +102,49 @@ impl Runner {
             saved: None,
             uncopied: None,
             copies: 0,
-            waiting: Vec::new(),
+            claims: Claims::default(),
+            unanswered_confirms: Vec::new(),
         };
         effects.into_iter().for_each(|effect| runner.perform(net, effect));
         Ok(runner)
     }
 
     pub fn crash(&mut self) {
-        self.process.iter_mut().for_each(|process| process.exits_in = Some((0, Exit::Signal(KILL))));
+        if let Some(process) = &mut self.process {
+            process.exits_in = Some((0, Exit::Signal(KILL)));
+        }
     }
 
     pub fn hang(&mut self) {
-        self.process.iter_mut().for_each(|process| process.is_hung = true);
+        if let Some(process) = &mut self.process {
+            process.is_hung = true;
+        }
     }
 
     /// The attempt that runs, and whether it hangs.
     pub fn attempt(&self) -> Option<(u32, bool)> {
-        self.process.as_ref().map(|process| (self.life.attempt(), process.is_hung))
+        self.process.as_ref().map(|process| (self.supervisor.attempt(), process.is_hung))
     }
 
     pub(super) fn feed(&mut self, net: &mut Net, input: Input) {
-        self.life
+        self.supervisor
             .step(net.now - self.started, input)
             .into_iter()
             .for_each(|effect| self.perform(net, effect));
     }
 
     pub(super) fn hear(&mut self, net: &mut Net, entry: Entry) {
-        if !self.life.is_news(&entry) && net.sabotage != Some(Sabotage::Deduplication) {
+        if !self.supervisor.is_news(&entry) && net.sabotage != Some(Sabotage::Deduplication) {
             return;
         }
         let Some(input) = Input::of_entry(entry, true) else { return };
-        let order = if let Input::Order { action, .. } = &input { Some(action.clone()) } else { None };
-        let effects = self.life.step(net.now - self.started, input);
+        let order = if let Input::Order(Order { action, .. }) = &input { Some(action.clone()) } else { None };
+        let effects = self.supervisor.step(net.now - self.started, input);
         let is_refused =
-            effects.iter().any(|effect| matches!(effect, Effect::Record(What::ActionWithheld(_))));
-        if let Some((action, process)) =
-            order.filter(|_| !is_refused && !self.has_exited).zip(self.process.as_ref())
+            effects.iter().any(|effect| matches!(effect, Effect::Record(EventKind::ActionWithheld(_))));
+        if let Some((action, process)) = order.zip(self.process.as_ref())
+            && !is_refused
+            && !self.has_exited
         {
             net.checks.took_effect(&action, process.is_hung);
             if action.action == ActionKind::Migrate {
@@ -149,8 +154,8 @@ impl Runner {
         effects.into_iter().for_each(|effect| self.perform(net, effect));
     }
 
-    fn record(&mut self, net: &mut Net, what: What) {
-        let about = JobRef { attempt: self.life.attempt().max(1), ..self.about.clone() };
+    fn record(&mut self, net: &mut Net, what: EventKind) {
+        let about = JobRef { attempt: self.supervisor.attempt().max(1), ..self.about.clone() };
         let entry = self.origin.stamp(Event { time: net.time(), what, about: Some(about) });
         self.unconfirmed.push_back(Entry { in_placement: Some(self.placement), ..entry });
     }
@@ -159,8 +164,11 @@ impl Runner {
         match effect {
             Effect::Record(what) => self.record(net, what),
             Effect::Begin(action) => {
-                self.record(net, What::ActionStarted(action.clone()));
-                self.feed(net, Input::Order { action, attempt: self.life.attempt(), recorded: true });
+                self.record(net, EventKind::ActionStarted(action.clone()));
+                self.feed(
+                    net,
+                    Input::Order(Order { action, attempt: self.supervisor.attempt(), recorded: true }),
+                );
             }
             Effect::Choose { .. } => {
                 let stored = net.store.borrow().newest_whole(&self.about.job_id, &self.fence.state().sets);
@@ -177,7 +185,7 @@ impl Runner {
                 let store = net.store.borrow();
                 let newest = store.newest_whole(&self.about.job_id, &store.truth[&self.about.job_id].sets);
                 drop(store);
-                net.checks.spawned(&self.about.job_id, self.life.attempt(), step, newest);
+                net.checks.spawned(&self.about.job_id, self.supervisor.attempt(), step, newest);
                 self.process = Some(Process {
                     step,
                     first_step: step,
@@ -190,20 +198,23 @@ impl Runner {
                 self.feed(net, Input::Spawned { pid: 1 });
             }
             // Now and then a job does not hear.
-            Effect::Request => self
-                .process
-                .iter_mut()
-                .for_each(|it| it.saves_in = Some(net.random.u32(..8)).filter(|_| net.random.u8(..10) > 0)),
+            Effect::Request => {
+                if let Some(it) = &mut self.process {
+                    it.saves_in = (net.random.u8(..10) > 0).then(|| net.random.u32(..8));
+                }
+            }
             Effect::SignalAll(KILL) => self.crash(),
             Effect::SignalGroup(TERM) => {
-                self.process.iter_mut().for_each(|it| {
+                if let Some(it) = &mut self.process {
                     it.exits_in = it.exits_in.or(Some((net.random.u32(..4), Exit::Signal(TERM))))
-                });
+                }
             }
             Effect::Sweep if self.process.is_none() => {
                 self.feed(net, Input::Emptied { step: None, has_moved: true, checked: None, shortfall: None })
             }
-            Effect::Claim(_) | Effect::Close(_) | Effect::Confirm(_) => self.waiting.push(effect),
+            Effect::Claim(attempt) => self.claims.pending = Some(ClaimRequest::Claim(attempt)),
+            Effect::Close(outcome) => self.claims.pending = Some(ClaimRequest::Close(outcome)),
+            Effect::Confirm(request) => self.unanswered_confirms.push(request),
             Effect::Exit(_) => self.has_exited = true,
             Effect::SignalGroup(_)
             | Effect::SignalRest(_)
@@ -213,6 +224,8 @@ impl Runner {
             | Effect::TrustSaves
             | Effect::Requeue { .. }
             | Effect::HandOn { .. }
+            | Effect::Vet { .. }
+            | Effect::AskAboutTerm
             | Effect::ConsultSlurm
             | Effect::SpareTasksTerm
             | Effect::Warn(_) => {}
@@ -233,20 +246,15 @@ impl Runner {
         }
         self.work(net, reaches_store);
         let copied = self.copy(net);
-        for effect in std::mem::take(&mut self.waiting) {
-            let answer = match (&effect, &copied) {
-                (Effect::Claim(attempt), _) => self.fence.claim(*attempt).ok().map(|()| Input::Claimed),
-                (Effect::Close(outcome), _) => self.fence.finish(*outcome).ok().map(|()| Input::Closed),
-                (Effect::Confirm(request), Some(copied)) => Some(Input::Confirmed(*request, copied.clone())),
-                _ => None,
-            };
-            match answer {
-                Some(answer) => self.feed(net, answer),
-                None => self.waiting.push(effect),
+        if let Some(copied) = copied {
+            for request in std::mem::take(&mut self.unanswered_confirms) {
+                self.feed(net, Input::Confirmed(request, copied.clone()));
             }
         }
-        if is_second && matches!(self.fence.check(), Err(FenceError::Fenced(_))) {
-            self.feed(net, Input::Fenced);
+        if is_second || self.claims.pending.is_some() {
+            for input in self.claims.advance(&mut self.fence) {
+                self.feed(net, input);
+            }
         }
         if self
             .process
@@ -289,14 +297,15 @@ impl Runner {
         process.saves_in = process.saves_in.and_then(|ticks| ticks.checked_sub(1));
         if is_asked || process.step.is_multiple_of(SAVE_EVERY) {
             let step = Some(process.step);
-            (self.saved, self.uncopied) = (step, step);
-            self.record(net, What::CheckpointCompleted { path: "state".into(), bytes: 1, step });
+            self.saved = step;
+            self.uncopied = step;
+            self.record(net, EventKind::CheckpointCompleted { path: "state".into(), bytes: 1, step });
             self.feed(net, Input::Checkpointed);
         }
     }
 
     /// `None` while a copy is under way.
-    fn copy(&mut self, net: &mut Net) -> Option<Result<(), String>> {
+    fn copy(&mut self, net: &mut Net) -> Option<Result<(), CopyError>> {
         let Some(step) = self.uncopied else { return Some(Ok(())) };
         if net.random.u8(..3) > 0 {
             return None;
@@ -307,7 +316,7 @@ impl Runner {
             step: Some(step),
             ..StoredSet::default()
         };
-        let committed = self.fence.commit(&set, None).map_err(|error| error.to_string());
+        let committed = self.fence.commit(&set, None).map_err(CopyError::from);
         self.uncopied.take_if(|_| committed.is_ok());
         Some(committed)
     }

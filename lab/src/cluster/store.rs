@@ -77,11 +77,11 @@ impl Log for Route {
     fn read(&mut self, index: u64) -> Result<Option<Vec<u8>>, StoreError> {
         self.reach()?;
         let store = self.store.borrow();
-        Ok(store
-            .logs
-            .get(&self.job)
-            .and_then(|log| log.get(index as usize).cloned())
-            .filter(|_| !(store.is_sabotaged && self.has_written)))
+        Ok(if !(store.is_sabotaged && self.has_written) {
+            store.logs.get(&self.job).and_then(|log| log.get(index as usize).cloned())
+        } else {
+            None
+        })
     }
 
     fn create(&mut self, index: u64, entry: Vec<u8>) -> Result<bool, StoreError> {

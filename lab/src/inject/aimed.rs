@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use relume_agent::process::{self, Member};
-use relume_agent::sampler::cgroup::{self, Cgroups, Group};
-use relume_agent::sampler::perf::Timer;
-use relume_agent::sampler::procfs::Proc;
+use relume_host::process::{self, Member};
+use relume_host::procfs::Proc;
+use relume_host::sampler::cgroup::{self, Cgroups, Group};
+use relume_host::sampler::perf::Timer;
 use relume_protocol::counters::{ProcessCounter, ProcessCounters};
 
 use super::undo::{Guardian, Undo};

@@ -71,7 +71,8 @@ struct Spell {
 
 impl Spell {
     fn begin(&mut self) {
-        (self.start, self.started) = (Timestamp::now(), Instant::now());
+        self.start = Timestamp::now();
+        self.started = Instant::now();
     }
 
     fn is_cut_short(&self) -> bool {

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use relume_agent::process;
+use relume_host::process;
 use serde::{Deserialize, Serialize};
 
 /// Processes that fork as they are moved leave children behind, which the next round moves.

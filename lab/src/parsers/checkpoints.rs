@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use relume_agent::applications::AdaptedJob;
-use relume_agent::runner::{self, Begin};
 use relume_protocol::job_file::JobFile;
+use relume_runner::Begin;
+use relume_runner::applications::AdaptedJob;
 
 use super::{Parser, sample, source, with_files};
 
-const SAMPLES: &str = "agent/src/checkpoint/samples";
+const SAMPLES: &str = "runner/src/checkpoint/samples";
 /// Each format, its sample, and the file of that which the input takes the place of.
 const TARGETS: [(&str, &str, &str); 9] = [
     ("lammps", "one.20.rst", "one.20.rst"),
@@ -58,8 +58,8 @@ pub const CHECKPOINTS: Parser = Parser {
             );
             let file = JobFile::from_text(&folder.join("job.toml"), &text).expect("it is sound");
             let job = AdaptedJob::new(file, None).expect("it is sound");
-            let (_, start) =
-                runner::survey(&job, &folder.join("state"), &Begin::Resume).expect("every file can be read");
+            let (_, start) = relume_runner::survey(&job, &folder.join("state"), &Begin::Resume)
+                .expect("every file can be read");
             assert_eq!(std::fs::read(folder.join(name)).ok().as_deref(), Some(bytes));
             assert!(start.is_none() || !bytes.is_empty());
             start.is_some()

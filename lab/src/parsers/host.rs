@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use relume_agent::progress::notify::{self, Notice};
-use relume_agent::sampler::procfs::Proc;
-use relume_agent::sampler::{Runners, Sampler, Scope};
+use relume_host::procfs::Proc;
+use relume_host::sampler::{Runners, Sampler, Scope};
 use relume_protocol::frame::{Decoder, Encoder, Part};
 use relume_protocol::id::JobId;
+use relume_runner::progress::notify::{self, Notice};
 
 use super::{Parser, with_files};
 

@@ -125,19 +125,23 @@ impl Trace {
                     uptime_s: since - last_hit,
                     mean_uptime_s,
                 };
-                saved.iter().for_each(|_| rule.saved(&view));
+                if saved.is_some() {
+                    rule.saved(&view);
+                }
                 // Between events a hazard only falls, so no save is due before this.
                 let due = now.max(since + rule.interval_s(&view));
                 let end = length_s.map_or(f64::MAX, |length_s| since + view.left_s(length_s));
                 if due.min(end) > time {
                     break;
                 } else if end <= due {
-                    (run.saved_s, since) = (run.saved_s + end - since, end);
+                    run.saved_s = run.saved_s + end - since;
+                    since = end;
                 } else if due > now + 1.0 && matches!(rule, Rule::Adaptive(..)) {
                     now = due;
                 } else {
                     begins(due);
-                    (saving_s, since) = (Some(due - since), due + save_s);
+                    saving_s = Some(due - since);
+                    since = due + save_s;
                 }
             }
             now = time;
@@ -151,9 +155,12 @@ impl Trace {
             if let Kind::Failure { hits: true, is_warned } = kind {
                 let began = saving_s.take().map_or(since, |work_s| since - save_s - work_s);
                 if is_warned && began < time - save_s {
-                    (run.saved_s, run.saves) = (run.saved_s + time - save_s - began, run.saves + 1.0);
+                    run.saved_s = run.saved_s + time - save_s - began;
+                    run.saves += 1.0;
                 }
-                (since, last_hit, hits) = (time + restart_s, time, hits + 1.0);
+                since = time + restart_s;
+                last_hit = time;
+                hits += 1.0;
             }
         }
         run

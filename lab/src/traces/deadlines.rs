@@ -142,28 +142,32 @@ impl Machine<'_> {
         let reserved = queue::schedule(&queue, &mut [Room::new(self.free, ends)], reservations, &mut pool);
         pool.0.iter().for_each(|&job| self.start(now, job));
         self.queue.retain(|&job| self.jobs[job].end <= now);
-        let mut choices = reserved
-            .iter()
-            .filter(|_| may_preempt)
-            .map(|(needy, start_s)| queue::giving_way(needy, *start_s, self.free, &running));
+        if !may_preempt {
+            return;
+        }
+        let mut choices =
+            reserved.iter().map(|(needy, start_s)| queue::giving_way(needy, *start_s, self.free, &running));
         choices.find(|jobs| !jobs.is_empty()).into_iter().flatten().for_each(|job| self.preempt(now, job));
     }
 
     fn start(&mut self, now: f64, job: usize) {
         let it = &mut self.jobs[job];
         let resume_s = if it.first_start.is_some() { self.preemption_s } else { 0.0 };
-        (it.first_start, it.start) = (it.first_start.or(Some(now)), now);
+        it.first_start = it.first_start.or(Some(now));
+        it.start = now;
         it.end = (now + resume_s + self.tasks[job].runtime_s - it.done_s).ceil();
         self.free -= self.tasks[job].size;
         self.running.insert((it.end as i64, job));
-        self.forecasts.get(job).into_iter().for_each(|(ticket, _)| self.forecaster.start(now, *ticket));
+        if let Some((ticket, _)) = self.forecasts.get(job) {
+            self.forecaster.start(now, *ticket);
+        }
     }
 
     fn preempt(&mut self, now: f64, job: usize) {
         let it = &mut self.jobs[job];
         self.running.remove(&(it.end as i64, job));
-        (it.done_s, it.preemptions) =
-            (it.done_s.max(self.tasks[job].runtime_s - (it.end - now)), it.preemptions + 1);
+        it.done_s = it.done_s.max(self.tasks[job].runtime_s - (it.end - now));
+        it.preemptions += 1;
         it.end = (now + self.preemption_s).ceil();
         self.leaving.insert((it.end as i64, job));
     }
@@ -197,10 +201,9 @@ pub(super) fn replay(
         };
         while let Some(job) = pop_due(&mut it.running, now) {
             it.free += tasks[job].size;
-            it.forecasts
-                .get(job)
-                .into_iter()
-                .for_each(|(ticket, _)| it.forecaster.end(now, *ticket, Some(tasks[job].runtime_s)));
+            if let Some((ticket, _)) = it.forecasts.get(job) {
+                it.forecaster.end(now, *ticket, Some(tasks[job].runtime_s));
+            }
         }
         while let Some(job) = pop_due(&mut it.leaving, now) {
             it.free += tasks[job].size;

@@ -104,7 +104,9 @@ impl Machine<'_> {
         let saves = matches!(self.policy, Policy::Checkpoints | Policy::Combined) && it.copies == 1;
         let local_rate = self.hazard.site_rate(since) * f64::from(task.size) / f64::from(self.processors);
         let plan = || cadence::plan(&Stakes { save_s: self.setup.save_s, local_rate, ..Stakes::default() });
-        (it.since, it.unsaved_s, it.interval_s) = (since, unsaved_s, saves.then(|| plan().interval_s));
+        it.since = since;
+        it.unsaved_s = unsaved_s;
+        it.interval_s = saves.then(|| plan().interval_s);
         let left_s = task.runtime_s - it.saved_s - unsaved_s;
         let saves = it
             .interval_s
@@ -115,7 +117,8 @@ impl Machine<'_> {
 
     fn lose_copy(&mut self, now: f64, job: usize) {
         let it = &mut self.jobs[job];
-        (it.copies, self.free) = (it.copies - 1, self.free + self.tasks[job].size);
+        it.copies -= 1;
+        self.free += self.tasks[job].size;
         self.spare_size -= self.spare.remove(&job).unwrap_or(0);
         let (since, worked_s) = (it.since, (now - it.since).max(0.0));
         if it.copies > 0 {
@@ -127,7 +130,8 @@ impl Machine<'_> {
             let saves = ((worked_s + head_s) / (interval_s + self.setup.save_s)).floor();
             if saves > 0.0 { saves * interval_s + it.unsaved_s - head_s } else { 0.0 }
         });
-        (it.saved_s, it.futile) = (it.saved_s + saved_s, if saved_s > 0.0 { 0 } else { it.futile + 1 });
+        it.saved_s += saved_s;
+        it.futile = if saved_s > 0.0 { 0 } else { it.futile + 1 };
         if it.futile > RESTARTS {
             return self.score.jobs_lost += 1;
         }
@@ -163,7 +167,9 @@ impl Machine<'_> {
             self.queue.extract_if(..=last, |waiting| pool.0.binary_search(&waiting.job).is_ok()).collect();
         for &Waiting { job, size, .. } in &started {
             // The youngest replica has done least.
-            while let Some((&youngest, _)) = self.spare.last_key_value().filter(|_| self.free < size) {
+            while let Some((&youngest, _)) = self.spare.last_key_value()
+                && self.free < size
+            {
                 self.lose_copy(now, youngest);
             }
             (self.jobs[job].copies, self.free) = (size / self.tasks[job].size, self.free - size);
@@ -219,7 +225,8 @@ pub(super) fn replay(workload: &Workload, setup: &Setup, policy: Policy) -> (Sco
         used_s += (time - std::mem::replace(&mut now, time)) * f64::from(processors - it.free);
         while let Some(job) = pop_due(&mut it.running, now) {
             it.spare_size -= it.spare.remove(&job).unwrap_or(0);
-            (it.free, it.ends[job]) = (it.free + it.jobs[job].copies * tasks[job].size, Some(now));
+            it.free += it.jobs[job].copies * tasks[job].size;
+            it.ends[job] = Some(now);
         }
         if failure <= now {
             it.fail(now, rng.u32(..processors));

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::EventKind;
 use crate::id::{ActionId, AlertId, FindingId, NodeName};
 use crate::text::word_enum;
 
@@ -36,9 +37,52 @@ word_enum! {
     }
 }
 
-word_enum! {
-    /// Why an action started, or why it was withheld.
-    Reason {
+/// Makes [`Trigger`] and [`Refusal`], and [`Reason`] from the words of both.
+macro_rules! reasons {
+    (
+        triggers { $($(#[$trigger_doc:meta])* $trigger:ident = $trigger_word:literal,)+ }
+        refusals { $($(#[$refusal_doc:meta])* $refusal:ident = $refusal_word:literal,)+ }
+    ) => {
+        word_enum! {
+            /// An event's field for an action's [`Trigger`], or for the [`Refusal`] if the action was withheld.
+            Reason {
+                $($(#[$trigger_doc])* $trigger = $trigger_word,)+
+                $($(#[$refusal_doc])* $refusal = $refusal_word,)+
+            }
+        }
+
+        /// Why an action starts.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Trigger {
+            $($(#[$trigger_doc])* $trigger,)+
+        }
+
+        /// Why an action is withheld.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Refusal {
+            $($(#[$refusal_doc])* $refusal,)+
+        }
+
+        impl From<Trigger> for Reason {
+            fn from(trigger: Trigger) -> Self {
+                match trigger {
+                    $(Trigger::$trigger => Self::$trigger,)+
+                }
+            }
+        }
+
+        impl From<Refusal> for Reason {
+            fn from(refusal: Refusal) -> Self {
+                match refusal {
+                    $(Refusal::$refusal => Self::$refusal,)+
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    triggers {
         Crash = "crash",
         /// The job passed its declared limit on time without progress, and no controller acted.
         Stall = "stall",
@@ -71,7 +115,8 @@ word_enum! {
         Drain = "drain",
         /// The node has cost jobs their attempts more than once.
         RepeatedLoss = "repeated_loss",
-
+    }
+    refusals {
         ObserveMode = "observe_mode",
         ApprovalRequired = "approval_required",
         NotRestartable = "not_restartable",
@@ -153,6 +198,11 @@ impl Action {
             to: None,
             exclude: None,
         }
+    }
+
+    /// The event which says that it does not start.
+    pub fn withheld(self, refusal: Refusal, detail: impl Into<String>) -> EventKind {
+        EventKind::withheld(self, refusal.into(), detail)
     }
 
     /// The id of its finding or its alert, or else its own.

@@ -3,6 +3,7 @@
 //! Readers ignore fields and events that they do not know, so both may be added and neither renamed.
 
 mod action;
+mod allows;
 mod entry;
 mod finding;
 mod plans;
@@ -14,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::id::{ActionId, AlertId, JobId, NodeName};
 use crate::sample::JobSample;
 use crate::text::word_enum;
-pub use action::{Action, ActionKind, Actor, Outcome, Reason};
+pub use action::{Action, ActionKind, Actor, Outcome, Reason, Refusal, Trigger};
+pub use allows::{Allows, Capability};
 pub use entry::{Entry, Origin};
 pub use finding::{Culprit, Finding, FindingKind, Loss};
 pub use plans::{Cadence, Priority, Terms};
@@ -23,7 +25,7 @@ pub use plans::{Cadence, Priority, Terms};
 pub struct Event {
     pub time: Timestamp,
     #[serde(flatten)]
-    pub what: What,
+    pub what: EventKind,
     #[serde(flatten)]
     #[schema(value_type = About)]
     pub about: Option<JobRef>,
@@ -52,9 +54,14 @@ impl From<&JobSample> for JobRef {
     }
 }
 
+// A type alias would not let a program import the variants.
+#[deprecated(note = "its name is `EventKind`")]
+pub use EventKind as What;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum What {
+#[schema(as = What)]
+pub enum EventKind {
     AttemptStarted {
         node: NodeName,
         pid: u32,
@@ -217,7 +224,7 @@ pub enum What {
     Unknown,
 }
 
-impl What {
+impl EventKind {
     pub fn action(&self) -> Option<&Action> {
         match self {
             Self::ActionStarted(action)
@@ -328,34 +335,6 @@ word_enum! {
     }
 }
 
-/// What the job's owner has declared, and so what a controller may ask of it. The default is nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(default)]
-pub struct Allows {
-    /// False under `--observe`.
-    pub actions: bool,
-    pub restart: bool,
-    /// It has checkpoints to resume from.
-    pub resume: bool,
-    /// It saves when asked, and carries on.
-    pub checkpoint: bool,
-    /// It saves when asked, and exits.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub stop_to_save: bool,
-    /// Its runner understands what people ask for. Runners outlive upgrades.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub by_hand: bool,
-    /// It leaves a node by way of Slurm's queue.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub requeue: bool,
-    /// Its runner knows the words for a GPU's fault, and for giving way.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub gpu_fault: bool,
-    /// It leaves the time between its saves to the controller.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub auto_interval: bool,
-}
-
 /// One line of JSON, with its newline.
 pub fn json_line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).expect("our types have string keys and plain values");
@@ -385,6 +364,6 @@ mod tests {
     fn unknown_events_and_fields_are_tolerated() {
         let line = json!({"time": "2026-01-02T03:04:05Z", "event": "comet_seen", "tail": 3});
         let event: Event = serde_json::from_value(line).unwrap();
-        assert_eq!((event.what, event.about), (What::Unknown, None));
+        assert_eq!((event.what, event.about), (EventKind::Unknown, None));
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{
-    Action, ActionKind, Departure, Event, Finding, FindingKind, Outcome, Reason, ResumeVerdict, What,
+    Action, ActionKind, Departure, Event, EventKind, Finding, FindingKind, Outcome, Reason, ResumeVerdict,
 };
 use crate::text::Plain;
 use crate::units::{seconds, size, span};
@@ -31,11 +31,11 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
             .to_string()
     };
     match &event.what {
-        What::AttemptStarted { checkpoint, node, pid, .. } => {
+        EventKind::AttemptStarted { checkpoint, node, pid, .. } => {
             let from = checkpoint.as_deref().map_or_else(|| "the beginning".into(), short);
             format!("attempt {attempt} starts from {from} (pid {pid} on {node})")
         }
-        What::AttemptEnded { exit_code, signal, step } => {
+        EventKind::AttemptEnded { exit_code, signal, step } => {
             let how = match signal {
                 Some(signal) => format!("was ended by {signal}"),
                 None => format!("exited with status {}", exit_code.unwrap_or_default()),
@@ -45,36 +45,36 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
                 step.map_or_else(String::new, |step| format!(" at step {step}"))
             )
         }
-        What::ProgressResumed { step } => {
+        EventKind::ProgressResumed { step } => {
             format!(
                 "attempt {attempt} is making progress{}",
                 step.map_or_else(String::new, |step| format!(", at step {step}"))
             )
         }
-        What::ResumeChecked { verdict, evidence } => match verdict {
+        EventKind::ResumeChecked { verdict, evidence } => match verdict {
             ResumeVerdict::Resumed => format!("attempt {attempt} has resumed: {evidence}"),
             ResumeVerdict::Ignored => format!("attempt {attempt} has ignored its checkpoint: {evidence}"),
             ResumeVerdict::Unknown => format!("whether attempt {attempt} has resumed is unknown: {evidence}"),
         },
-        What::AlertReceived(alert) => {
+        EventKind::AlertReceived(alert) => {
             format!("the alert {} fires, and calls for a {}", alert.name, noun(alert.action))
         }
-        What::AlertResolved { .. } => "the alert has stopped firing".into(),
-        What::CheckpointRequested => "asked the job for a checkpoint".into(),
-        What::CheckpointCompleted { path, bytes, .. } => {
+        EventKind::AlertResolved { .. } => "the alert has stopped firing".into(),
+        EventKind::CheckpointRequested => "asked the job for a checkpoint".into(),
+        EventKind::CheckpointCompleted { path, bytes, .. } => {
             format!("checkpoint {} is whole ({})", short(path), size(*bytes))
         }
-        What::CheckpointRejected { path, reason } if reason.ends_with("another copy serves") => {
+        EventKind::CheckpointRejected { path, reason } if reason.ends_with("another copy serves") => {
             format!("checkpoint {}: {reason}", short(path))
         }
-        What::CheckpointRejected { path, reason } => {
+        EventKind::CheckpointRejected { path, reason } => {
             format!("passing over checkpoint {}: {reason}", short(path))
         }
-        What::CheckpointStored { path, stored, .. } => {
+        EventKind::CheckpointStored { path, stored, .. } => {
             format!("copied checkpoint {} to {}", short(path), short(stored))
         }
-        What::IntervalChosen(cadence) => format!("choosing when to save: {}", cadence.detail),
-        What::EndForecast { expected_end, latest_end } => {
+        EventKind::IntervalChosen(cadence) => format!("choosing when to save: {}", cadence.detail),
+        EventKind::EndForecast { expected_end, latest_end } => {
             let until = |end: &jiff::Timestamp| span(seconds(end.duration_since(event.time).as_secs_f64()));
             format!(
                 "it should end in {}, and nine times in ten within {}",
@@ -82,57 +82,66 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
                 until(latest_end)
             )
         }
-        What::DeadlineAtRisk { detail, .. } => format!("it will miss its deadline: {detail}"),
-        What::FindingOpened(finding) => opened(finding),
-        What::FindingClosed(Finding { kind: FindingKind::NodeLagging, .. }) => {
+        EventKind::DeadlineAtRisk { detail, .. } => format!("it will miss its deadline: {detail}"),
+        EventKind::FindingOpened(finding) => opened(finding),
+        EventKind::FindingClosed(Finding { kind: FindingKind::NodeLagging, .. }) => {
             "the node no longer counts as lagging".into()
         }
-        What::FindingClosed(finding) => format!("the {} is no longer seen", kind(finding.kind)),
-        What::ActionStarted(action) => format!("{}: {}", deed(action), action.detail),
-        What::ActionFinished { action, outcome: Outcome::Cancelled } => {
+        EventKind::FindingClosed(finding) => format!("the {} is no longer seen", kind(finding.kind)),
+        EventKind::ActionStarted(action) => format!("{}: {}", deed(action), action.detail),
+        EventKind::ActionFinished { action, outcome: Outcome::Cancelled } => {
             format!("the {} was cancelled: {}", noun(action.action), action.detail)
         }
-        What::ActionFinished { action, outcome: Outcome::Unknown } => {
+        EventKind::ActionFinished { action, outcome: Outcome::Unknown } => {
             format!("the {} is done, and its outcome is unknown: {}", noun(action.action), action.detail)
         }
-        What::ActionFinished { action, outcome } => {
+        EventKind::ActionFinished { action, outcome } => {
             format!("the {} {outcome}: {}", noun(action.action), action.detail)
         }
-        What::ActionWithheld(action) => {
+        EventKind::ActionWithheld(action) => {
             format!("withholding a {} ({}): {}", noun(action.action), action.reason, action.detail)
         }
-        What::ActionRecalled(action) => format!("calling off the {}: {}", action.action, action.detail),
-        What::NodeJoined { .. } => "the node joined".into(),
-        What::NodeLost { .. } => "the node is lost".into(),
-        What::NodeUndrained { by, .. } => format!("{by} opened the node to jobs again"),
-        What::JobSubmitted(submitted) => format!("submitted for user {}", submitted.uid),
-        What::JobPlaced { node, .. } => format!("placed on {node}"),
-        What::PlacementEnded { node, reason: Departure::NotStarted | Departure::NoStore, detail, .. } => {
+        EventKind::ActionRecalled(action) => format!("calling off the {}: {}", action.action, action.detail),
+        EventKind::NodeJoined { .. } => "the node joined".into(),
+        EventKind::NodeLost { .. } => "the node is lost".into(),
+        EventKind::NodeUndrained { by, .. } => format!("{by} opened the node to jobs again"),
+        EventKind::JobSubmitted(submitted) => format!("submitted for user {}", submitted.uid),
+        EventKind::JobPlaced { node, .. } => format!("placed on {node}"),
+        EventKind::PlacementEnded {
+            node,
+            reason: Departure::NotStarted | Departure::NoStore,
+            detail,
+            ..
+        } => {
             format!("cannot start on {node}: {detail}")
         }
-        What::PlacementEnded { node, detail, .. } => format!("no longer on {node}: {detail}"),
-        What::JobRequeued { slurm_job, detail, .. } => {
+        EventKind::PlacementEnded { node, detail, .. } => format!("no longer on {node}: {detail}"),
+        EventKind::JobRequeued { slurm_job, detail, .. } => {
             format!("Slurm job {slurm_job} is queued again: {detail}")
         }
-        What::CancelRequested { by } => format!("{by} cancelled the job"),
-        What::ActionRequested { action, .. } => format!("{} for a {}", action.detail, noun(action.action)),
-        What::ActionApproved { id, by } => format!("{by} approved {id}"),
-        What::ActionRejected { id, by } => format!("{by} rejected {id}"),
-        What::Paused { by } => format!("{by} paused automatic actions"),
-        What::Unpaused { by } => format!("{by} resumed automatic actions"),
-        What::BreakerOpened { detail } => format!("the breaker has opened: {detail}"),
-        What::IncidentOpened { jobs } => format!("{jobs} jobs have stalled at once, which is one incident"),
-        What::IncidentClosed => "the incident is over".into(),
-        What::ControllerElected { term, collector } => {
+        EventKind::CancelRequested { by } => format!("{by} cancelled the job"),
+        EventKind::ActionRequested { action, .. } => {
+            format!("{} for a {}", action.detail, noun(action.action))
+        }
+        EventKind::ActionApproved { id, by } => format!("{by} approved {id}"),
+        EventKind::ActionRejected { id, by } => format!("{by} rejected {id}"),
+        EventKind::Paused { by } => format!("{by} paused automatic actions"),
+        EventKind::Unpaused { by } => format!("{by} resumed automatic actions"),
+        EventKind::BreakerOpened { detail } => format!("the breaker has opened: {detail}"),
+        EventKind::IncidentOpened { jobs } => {
+            format!("{jobs} jobs have stalled at once, which is one incident")
+        }
+        EventKind::IncidentClosed => "the incident is over".into(),
+        EventKind::ControllerElected { term, collector } => {
             format!("{collector} is the controller for term {term}")
         }
-        What::JobFinished { outcome, attempts, detail } => {
+        EventKind::JobFinished { outcome, attempts, detail } => {
             let verb = if *outcome == Outcome::Cancelled { "was cancelled" } else { outcome.as_str() };
             let (plural, colon) =
                 (if *attempts == 1 { "" } else { "s" }, if detail.is_empty() { "" } else { ": " });
             format!("the job {verb} after {attempts} attempt{plural}{colon}{detail}")
         }
-        What::Unknown => "an event of a newer release".into(),
+        EventKind::Unknown => "an event of a newer release".into(),
     }
 }
 

@@ -60,7 +60,7 @@ impl Part {
         let sound = frame.version == VERSION
             && frame.part < frame.parts
             && INTERVALS.contains(&Duration::from_micros(frame.interval_micros));
-        let node = frame.node.parse().ok().filter(|_| sound).ok_or(Skipped::Corrupt)?;
+        let (Ok(node), true) = (frame.node.parse(), sound) else { return Err(Skipped::Corrupt) };
         Ok(Self { node, frame, bytes: message.len() })
     }
 

@@ -15,7 +15,10 @@ pub struct Encoder {
 impl Encoder {
     /// The parts of the sample's frame, in the order in which they must be sent.
     pub fn encode(&mut self, sample: Sample) -> Vec<Vec<u8>> {
-        let before = self.sent.take().filter(|_| !sample.sequence.is_multiple_of(FULL_EVERY));
+        if sample.sequence.is_multiple_of(FULL_EVERY) {
+            self.sent = None;
+        }
+        let before = self.sent.take();
         let full = before.is_none();
         let before = before.unwrap_or_default();
 
@@ -76,7 +79,8 @@ impl Parts {
     fn reserve(&mut self, bytes: usize) -> &mut wire::Frame {
         if self.open_bytes + bytes > PART_BYTES {
             self.closed.push(std::mem::take(&mut self.open));
-            (self.open_bytes, self.last_pid) = (0, 0);
+            self.open_bytes = 0;
+            self.last_pid = 0;
         }
         self.open_bytes += bytes;
         &mut self.open

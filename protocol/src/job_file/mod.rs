@@ -14,14 +14,13 @@ use std::time::Duration;
 
 use regex::bytes::Regex;
 
+use crate::event::Allows;
+use crate::settings_file::SettingsError;
+use crate::text::word_enum;
 pub use defaults::Defaults;
 pub use file::JobFile;
 pub use task::{TASK_PLACEHOLDER, Task};
 pub use written::{Paths, Written, WrittenCheckpoint, WrittenRequest};
-
-use crate::event::Allows;
-use crate::settings_file::SettingsError;
-use crate::text::word_enum;
 
 /// Stands for the checkpoint's path in `resume` and `resume_args`.
 pub const PLACEHOLDER: &str = "{checkpoint}";

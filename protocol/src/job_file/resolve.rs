@@ -223,7 +223,10 @@ fn progress(written: WrittenProgress, defaults: &Defaults, file: &SettingsFile) 
         file.value("progress.start_within", written.start_within.as_deref(), parse_duration)?;
     Ok(Progress {
         // A pattern of the user's own is meant for the job's output, unless they name a log.
-        log: written.log.or(defaults.log.clone().filter(|_| written.pattern.is_none())).map(PathBuf::from),
+        log: written
+            .log
+            .or(if written.pattern.is_none() { defaults.log.clone() } else { None })
+            .map(PathBuf::from),
         is_pattern_guessed: written.pattern.is_none() && defaults.is_pattern_guessed,
         pattern: file.value("progress.pattern", written.pattern.as_deref().or(defaults.pattern), pattern)?,
         total: written.total.or(defaults.total),

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::path::Path;
 
-use relume_agent::applications::AdaptedJob;
-use relume_agent::runner::{self, Begin};
 use relume_protocol::text::Plain;
 use relume_protocol::units::size;
+use relume_runner::Begin;
+use relume_runner::applications::AdaptedJob;
 
 const MOST_LISTED: usize = 20;
 
@@ -14,11 +14,13 @@ pub fn run(adapted: &AdaptedJob, state: &Path, begin: &Begin, out: &mut impl Wri
     let job = &adapted.job;
     let mut say = |line: String| writeln!(out, "{}", Plain(line));
     super::plan::describe(adapted).into_iter().try_for_each(&mut say)?;
-    runner::check_host(job)?.into_iter().try_for_each(|version| say(format!("CRIU {version} works here")))?;
+    relume_runner::check_host(job)?
+        .into_iter()
+        .try_for_each(|version| say(format!("CRIU {version} works here")))?;
     if job.checkpoint.is_none() {
         return Ok(());
     }
-    let (found, start) = runner::survey(adapted, state, begin)?;
+    let (found, start) = relume_runner::survey(adapted, state, begin)?;
     let short = |path: &Path| path.strip_prefix(&job.folder).unwrap_or(path).display().to_string();
     say(format!(
         "matched: {}",
@@ -36,7 +38,7 @@ pub fn run(adapted: &AdaptedJob, state: &Path, begin: &Begin, out: &mut impl Wri
         say(format!("  and {} older ones", found.len() - MOST_LISTED))?;
     }
     if start.is_some() && *begin == Begin::Resume {
-        runner::change_since_last_run(adapted, &runner::journal::peek(state))
+        relume_runner::change_since_last_run(adapted, &relume_runner::journal::peek(state))
             .into_iter()
             .try_for_each(&mut say)?;
     }

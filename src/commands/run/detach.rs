@@ -8,8 +8,8 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::Context;
-use relume_agent::runner::journal::{self, JournalError};
-use relume_protocol::event::What;
+use relume_protocol::event::EventKind;
+use relume_runner::journal::{self, JournalError};
 use rustix::fs::{FileType, Stat};
 
 use crate::daemon::Wrong;
@@ -45,7 +45,7 @@ pub fn start(state: &Path) -> anyhow::Result<ExitCode> {
         let entries = journal::inspect(state).unwrap_or_default().0;
         let mut events = entries.into_iter().skip(known.len()).map(|entry| entry.event);
         if let Some(about) =
-            events.find(|it| matches!(it.what, What::AttemptStarted { .. })).and_then(|it| it.about)
+            events.find(|it| matches!(it.what, EventKind::AttemptStarted { .. })).and_then(|it| it.about)
         {
             break about;
         } else if let Some(status) = ended {

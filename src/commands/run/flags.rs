@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use relume_agent::applications::AdaptedJob;
-use relume_agent::{runner, slurm};
 use relume_protocol::job_file::{JobFile, Paths, Written, WrittenCheckpoint, WrittenRequest};
+use relume_runner::applications::AdaptedJob;
+use relume_runner::slurm;
 
 use super::task;
 
@@ -38,8 +38,8 @@ impl JobChoice {
         }
         let adapted = AdaptedJob::new(file, None)?;
         let state = self.state_dir.map(|given| task::own_state_folder(array_task, given));
-        let state = state.unwrap_or_else(|| runner::state_folder(&adapted));
-        let workspace = std::path::absolute(state.join(runner::WORKSPACE))?;
+        let state = state.unwrap_or_else(|| relume_runner::state_folder(&adapted));
+        let workspace = std::path::absolute(state.join(relume_runner::WORKSPACE))?;
         Ok((adapted.in_workspace(workspace)?, state))
     }
 }
@@ -107,7 +107,8 @@ impl JobFlags {
         set(&mut job.progress.stall_after, self.stall_after);
         job.slurm.requeue |= self.requeue;
         if !self.resume_arg.is_empty() {
-            (job.resume, job.resume_args) = (None, Some(self.resume_arg));
+            job.resume = None;
+            job.resume_args = Some(self.resume_arg);
         }
         let texts = [
             &self.checkpoint,

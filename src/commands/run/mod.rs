@@ -14,21 +14,21 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use relume_agent::daemon::Agent;
-use relume_agent::runner::{Begin, Connection, Runner};
-use relume_agent::socket::Address;
-use relume_analytics::history::Writer;
+use relume_agent::Agent;
 use relume_analytics::model::Model;
 use relume_bus::Bus;
-use relume_collector::controller::Rules;
+use relume_collector::history::Writer;
 use relume_collector::{Collector, History, Http, Settings};
+use relume_control::controller::Rules;
 use relume_protocol::config::{Guards, Mode, parse_address};
 use relume_protocol::id::JobId;
 use relume_protocol::units::parse_interval;
+use relume_runner::socket::Address;
+use relume_runner::{Begin, Connection, Runner};
 
 use crate::daemon::Wrong;
+use crate::event_printer::EventPrinter;
 use crate::model_choice::ModelChoice;
-use crate::witness::Witness;
 use crate::{local_jobs, narrate};
 pub use flags::JobChoice;
 use slurm::Batch;
@@ -103,8 +103,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let file = OpenOptions::new().create(true).append(true).open(path);
         file.with_context(|| Wrong(format!("cannot open {path:?} for --events")))
     };
-    let (mut witness, folder) =
-        (Witness::new(events.as_deref().map(open).transpose()?), adapted.job.folder.clone());
+    let (mut printer, folder) =
+        (EventPrinter::new(events.as_deref().map(open).transpose()?), adapted.job.folder.clone());
     let listener =
         args.listen.as_deref().map(|address| super::collector::listen(address, "http")).transpose()?;
     let batch = Batch::find(&mut adapted.job, &state);
@@ -133,7 +133,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             (Connection::over(agent.connect()?, runner.id())?, Some((agent, collector)))
         }
     };
-    let status = runner.run(connection, args.observe, |event| witness.see(event, &folder))?;
+    let status = runner.run(connection, args.observe, |event| printer.see(event, &folder))?;
     if let Some((agent, collector)) = embedded {
         agent.stop();
         collector.stop();
@@ -173,7 +173,7 @@ fn embed(
     let writer = Writer::open(&state.join("history"), HISTORY_BYTES);
     let writer = writer.inspect_err(|error| narrate::say(format_args!("keeping no history: {error}"))).ok();
     let settings = Settings {
-        name: relume_agent::host_name().to_string(),
+        name: relume_host::host_name().to_string(),
         // Nobody could reset a breaker here, and the job's own budget bounds its restarts.
         rules: Rules {
             guards: Guards { max_actions_per_hour: usize::MAX, ..Guards::default() },
@@ -199,5 +199,5 @@ fn embed(
     };
     let bus = Bus::in_memory();
     let collector = Collector::start(bus.clone(), settings)?;
-    Ok((Agent::start(bus, relume_agent::host_name(), interval, None)?, collector))
+    Ok((Agent::start(bus, relume_host::host_name(), interval, None)?, collector))
 }

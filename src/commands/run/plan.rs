@@ -1,9 +1,9 @@
 //! What relume has understood of a job, in words.
 
-use relume_agent::applications::AdaptedJob;
 use relume_protocol::job_file::{Format, Interval, RequestBy};
 use relume_protocol::signal;
 use relume_protocol::units::{size, span};
+use relume_runner::applications::AdaptedJob;
 
 pub fn describe(adapted: &AdaptedJob) -> Vec<String> {
     let job = &adapted.job;

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use relume_agent::runner::journal;
-use relume_agent::slurm::{Allocation, BatchScript};
 use relume_protocol::event::Outcome;
 use relume_protocol::job_file::Job;
+use relume_runner::journal;
+use relume_runner::slurm::{Allocation, BatchScript};
 
 /// A file server may hold the lock of the last allocation's runner for its lease.
 const LOCK_LINGERS: Duration = Duration::from_secs(120);
@@ -60,8 +60,10 @@ impl Batch {
 }
 
 fn obstacle(job: &Job, allocation: Option<&Allocation>) -> Option<String> {
-    match allocation.filter(|_| job.checkpoint.is_some()).map(Allocation::allow_requeues) {
-        None if job.checkpoint.is_none() => Some("the job has no checkpoints to resume from".into()),
+    if job.checkpoint.is_none() {
+        return Some("the job has no checkpoints to resume from".into());
+    }
+    match allocation.map(Allocation::allow_requeues) {
         None => Some("this is no Slurm job".into()),
         Some(Ok(false)) => Some("Slurm requeues only jobs from `sbatch`".into()),
         Some(Ok(true)) => None,

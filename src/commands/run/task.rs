@@ -10,11 +10,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use relume_agent::applications::AdaptedJob;
-use relume_agent::runner::journal;
 use relume_protocol::event::Outcome;
 use relume_protocol::id::stable_hash;
 use relume_protocol::job_file::{TASK_PLACEHOLDER, Task};
+use relume_runner::applications::AdaptedJob;
+use relume_runner::journal;
 
 use crate::daemon::Wrong;
 use crate::narrate;

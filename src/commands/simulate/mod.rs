@@ -112,8 +112,10 @@ fn run_cluster(args: &ClusterArgs, json: bool, out: &mut impl Write) -> anyhow::
     let bar = crate::progress::bar("Simulating", args.schedules.into());
     for seed in (0..args.schedules).map(|count| u64::from(args.seed) + u64::from(count)) {
         bar.inc(1);
-        let story = cluster::run(seed, args.without, &mut tally);
-        story.iter().filter(|_| args.trace).try_for_each(|line| bar.suspend(|| writeln!(out, "{line}")))?;
+        let trace = cluster::run(seed, args.without, &mut tally);
+        if args.trace {
+            trace.iter().try_for_each(|line| bar.suspend(|| writeln!(out, "{line}")))?;
+        }
     }
     drop(bar);
     if json {

@@ -48,7 +48,7 @@ fn fetch(client: Option<&Client>, explained: Option<&str>) -> anyhow::Result<New
     let Some(id) = explained else { return Ok(News::Status(status::fetch(client)?)) };
     let mut text = Vec::new();
     explain::print(&explain::fetch(client, id)?, &mut text)?;
-    Ok(News::Story(String::from_utf8(text)?))
+    Ok(News::Explanation(String::from_utf8(text)?))
 }
 
 fn show(

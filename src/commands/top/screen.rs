@@ -7,8 +7,8 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs, Wrap};
-use relume_collector::status::words::{ago, core_hours, or_dash};
-use relume_collector::status::{NodeStatus, Status};
+use relume_control::status::words::{ago, core_hours, or_dash};
+use relume_control::status::{NodeStatus, Status};
 use relume_protocol::event::words;
 use relume_protocol::text::Plain;
 
@@ -23,7 +23,7 @@ const PAGE: usize = 20;
 
 pub enum News {
     Status(Status),
-    Story(String),
+    Explanation(String),
     Failure(String),
 }
 
@@ -42,7 +42,7 @@ pub struct Screen {
     ids: Vec<String>,
     table: TableState,
     pub explained: Option<String>,
-    story: String,
+    explanation: String,
     scrolled: u16,
     pub is_closed: bool,
 }
@@ -56,7 +56,7 @@ impl Screen {
         self.failure = None;
         match news {
             News::Status(status) => self.status = status,
-            News::Story(story) => self.story = story,
+            News::Explanation(explanation) => self.explanation = explanation,
             News::Failure(cause) => self.failure = Some(cause),
         }
     }
@@ -76,11 +76,14 @@ impl Screen {
             KeyCode::Esc | KeyCode::Enter if self.explained.is_some() => self.explained = None,
             _ if self.explained.is_some() => self.scrolled = self.scrolled.saturating_add_signed(step),
             KeyCode::Enter => {
-                (self.explained, self.story, self.scrolled) = (self.ids.get(row).cloned(), String::new(), 0)
+                self.explained = self.ids.get(row).cloned();
+                self.explanation = String::new();
+                self.scrolled = 0;
             }
             KeyCode::Tab => {
-                (self.tab, self.table, self.ids) =
-                    ((self.tab + 1) % TABS.len(), TableState::new(), Vec::new())
+                self.tab = (self.tab + 1) % TABS.len();
+                self.table = TableState::new();
+                self.ids = Vec::new();
             }
             _ => self
                 .table
@@ -92,7 +95,7 @@ impl Screen {
         let status = &self.status;
         let mut kinds = std::collections::HashMap::<&str, Vec<&str>>::new();
         for event in &status.findings {
-            let relume_protocol::event::What::FindingOpened(finding) = &event.what else { continue };
+            let relume_protocol::event::EventKind::FindingOpened(finding) = &event.what else { continue };
             let ids = event.about.iter().map(|about| about.job_id.as_str()).chain([finding.node.as_str()]);
             ids.for_each(|id| kinds.entry(id).or_default().push(finding.kind.as_str()));
         }
@@ -163,9 +166,10 @@ impl Screen {
         let [top, tabs, body, bottom] = Layout::vertical(heights).areas(frame.area());
         frame.render_widget(Paragraph::new(heading), top);
         if self.explained.is_some() {
-            let story =
-                Paragraph::new(self.story.as_str()).wrap(Wrap { trim: false }).scroll((self.scrolled, 0));
-            frame.render_widget(story, tabs.union(body));
+            let explanation = Paragraph::new(self.explanation.as_str())
+                .wrap(Wrap { trim: false })
+                .scroll((self.scrolled, 0));
+            frame.render_widget(explanation, tabs.union(body));
             return frame.render_widget("Esc: back   ↑↓: scroll   q: quit".dim(), bottom);
         }
         frame.render_widget(Tabs::new(TABS).select(self.tab), tabs);

@@ -40,12 +40,12 @@ impl Timeline {
             let Diagnosis { events, jobs, .. } = self.diagnoser.step(self.node.next());
             self.latest = jobs;
             told.extend(events.into_iter().map(|event| match event.what {
-                What::FindingOpened(finding) => {
+                EventKind::FindingOpened(finding) => {
                     self.opened.push(finding.clone());
                     let Finding { kind, culprit, .. } = finding;
                     format!("+{kind} {}", culprit.map_or("-".into(), |culprit| culprit.name))
                 }
-                What::FindingClosed(finding) => format!("-{}", finding.kind),
+                EventKind::FindingClosed(finding) => format!("-{}", finding.kind),
                 other => panic!("{other:?}"),
             }));
         }

@@ -11,27 +11,12 @@ use std::path::Path;
 use relume_protocol::id::stable_hash;
 
 use super::{RecordingError, table};
-use crate::forecast::Traits;
+pub use crate::forecast::LoggedJob;
 
 /// A header is looked for in this much of a file.
 const TOP_BYTES: u64 = 64 << 10;
 /// A warning names this many of the lines that were left out.
 const NAMED_LINES: usize = 10;
-
-/// Times are in whole seconds. Those that are given come in this order.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LoggedJob {
-    pub id: String,
-    pub traits: Traits,
-    pub submit: i64,
-    pub start: Option<i64>,
-    /// `None` if it was still queued or running when the log was made.
-    pub end: Option<i64>,
-    /// Of a job that has run to its end.
-    pub runtime_s: Option<f64>,
-    /// The processors that it got.
-    pub size: u32,
-}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct JobLog {

@@ -6,29 +6,38 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use super::{Otlp, Signal, Target, text};
+use crate::export::ExportError;
 
 /// Gives a variable's value. An empty one is not set.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// `a=1,b=2`, with percent signs as in a URL.
-fn pairs(name: &str, variables: Variables) -> Result<Vec<(String, String)>, String> {
+fn pairs(name: &str, variables: Variables) -> Result<Vec<(String, String)>, ExportError> {
     let decoded = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
     let pair = |part: &str| {
         let pair = part.split_once('=').map(|(key, value)| (decoded(key), decoded(value)));
-        pair.ok_or_else(|| format!("{name} takes key=value pairs with commas between them"))
+        pair.ok_or_else(|| ExportError::Variable {
+            name: name.into(),
+            expected: "key=value pairs with commas between them",
+        })
     };
     variables(name).unwrap_or_default().split(',').filter(|part| !part.trim().is_empty()).map(pair).collect()
 }
 
-fn millis(name: &str, variables: Variables, default: u32) -> Result<Duration, String> {
+fn millis(name: &str, variables: Variables, default: u32) -> Result<Duration, ExportError> {
     let millis = variables(name).map_or(Some(default), |text| text.parse().ok()).filter(|&millis| millis > 0);
     Ok(Duration::from_millis(
-        millis.ok_or_else(|| format!("{name} takes a number of milliseconds above 0"))?.into(),
+        millis
+            .ok_or_else(|| ExportError::Variable {
+                name: name.into(),
+                expected: "a number of milliseconds above 0",
+            })?
+            .into(),
     ))
 }
 
 /// `kind` is `METRICS` or `TRACES`.
-fn signal(kind: &str, label: &'static str, variables: Variables) -> Result<Option<Signal>, String> {
+fn signal(kind: &str, label: &'static str, variables: Variables) -> Result<Option<Signal>, ExportError> {
     let own = |setting: &str| format!("OTEL_EXPORTER_OTLP_{kind}_{setting}");
     let name = |setting| {
         Some(own(setting))
@@ -42,14 +51,13 @@ fn signal(kind: &str, label: &'static str, variables: Variables) -> Result<Optio
         .is_none_or(|list| list.split(',').any(|it| it.trim() == "otlp"));
     let is_unsampled =
         kind == "TRACES" && word("OTEL_TRACES_SAMPLER").is_some_and(|it| it.ends_with("always_off"));
-    let Some(url) =
-        url.filter(|_| is_wanted && !is_unsampled && word("OTEL_SDK_DISABLED").is_none_or(|it| it != "true"))
-    else {
+    let is_on = is_wanted && !is_unsampled && word("OTEL_SDK_DISABLED").is_none_or(|it| it != "true");
+    let (Some(url), true) = (url, is_on) else {
         return Ok(None);
     };
-    let either = |setting, [no, yes]: [&str; 2]| match word(&name(setting)) {
+    let either = |setting, [no, yes]: [&'static str; 2]| match word(&name(setting)) {
         Some(word) if word != no && word != yes => {
-            Err(format!("{} is {word:?}, and relume takes {no} or {yes}", name(setting)))
+            Err(ExportError::UnknownWord { name: name(setting), given: word, known: [no, yes] })
         }
         word => Ok(word.is_some_and(|word| word == yes)),
     };
@@ -65,20 +73,20 @@ fn signal(kind: &str, label: &'static str, variables: Variables) -> Result<Optio
     let target =
         Target::new(label, url, &headers, ca_file.as_deref(), millis(&name("TIMEOUT"), variables, 10_000)?);
     Ok(Some(Signal {
-        target: target.map_err(|cause| format!("OTEL_EXPORTER_OTLP_*: {cause}"))?,
+        target: target.map_err(|cause| ExportError::Otlp(Box::new(cause)))?,
         is_json,
         is_gzipped,
     }))
 }
 
 impl Otlp {
-    pub fn from_environment() -> Result<Self, String> {
+    pub fn from_environment() -> Result<Self, ExportError> {
         Self::of(&|name| {
             std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
         })
     }
 
-    fn of(variables: Variables) -> Result<Self, String> {
+    fn of(variables: Variables) -> Result<Self, ExportError> {
         let (metrics, traces) =
             (signal("METRICS", "otlp_metrics", variables)?, signal("TRACES", "otlp_traces", variables)?);
         if metrics.is_none() && traces.is_none() {
@@ -102,7 +110,7 @@ impl Otlp {
 mod tests {
     use super::*;
 
-    fn with(variables: &[(&str, &str)]) -> Result<Otlp, String> {
+    fn with(variables: &[(&str, &str)]) -> Result<Otlp, ExportError> {
         let base = [("EXPORTER_OTLP_ENDPOINT", "http://me:secret@127.0.0.1:1/otel/")];
         Otlp::of(&|name| {
             variables.iter().chain(&base).find(|it| name == format!("OTEL_{}", it.0)).map(|it| it.1.into())
@@ -137,7 +145,7 @@ mod tests {
             ("EXPORTER_OTLP_HEADERS", "key"),
             ("METRIC_EXPORT_INTERVAL", "5s"),
         ] {
-            assert!(with(&[wrong]).err().unwrap().contains(wrong.0));
+            assert!(with(&[wrong]).err().unwrap().to_string().contains(wrong.0));
         }
         assert!(with(&[("EXPORTER_OTLP_HEADERS", "a=b%0D%0Ac: d")]).is_err());
     }

@@ -11,8 +11,8 @@ use relume_protocol::id::JobId;
 use serde::Deserialize;
 
 use super::{BATCH, Signal, resource, scope, traces};
+use crate::explanation::Incident;
 use crate::journal::Filter;
-use crate::story::Incident;
 use crate::{Shared, lock};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);

@@ -5,24 +5,24 @@
 use jiff::Timestamp;
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status, span, status};
-use relume_protocol::event::{Action, Event, Outcome, What, words};
+use relume_protocol::event::{Action, Event, EventKind, Outcome, words};
 use relume_protocol::id::stable_hash;
 
 use super::{nanos, number, text};
-use crate::story::Incident;
+use crate::explanation::Incident;
 
 fn id(of: &str) -> Vec<u8> {
     stable_hash(of.as_bytes()).to_be_bytes().into()
 }
 
 /// The step that this event completes.
-fn step(what: &What) -> Option<&'static str> {
+fn step(what: &EventKind) -> Option<&'static str> {
     Some(match what {
-        What::CheckpointCompleted { .. } => "checkpoint",
-        What::CheckpointStored { .. } => "store",
-        What::AttemptEnded { .. } => "stop",
-        What::AttemptStarted { .. } => "start",
-        What::ProgressResumed { .. } => "resume",
+        EventKind::CheckpointCompleted { .. } => "checkpoint",
+        EventKind::CheckpointStored { .. } => "store",
+        EventKind::AttemptEnded { .. } => "stop",
+        EventKind::AttemptStarted { .. } => "start",
+        EventKind::ProgressResumed { .. } => "resume",
         _ => return None,
     })
 }
@@ -58,8 +58,8 @@ pub fn of(incident: &Incident) -> Vec<Span> {
         ..Span::default()
     };
     let kind = match &cause.what {
-        What::FindingOpened(finding) => finding.kind.as_str(),
-        What::AlertReceived(_) => "alert",
+        EventKind::FindingOpened(finding) => finding.kind.as_str(),
+        EventKind::AlertReceived(_) => "alert",
         other => other.action().map_or("unknown", |action| action.reason.as_str()),
     };
     let end = events.iter().map(|event| event.time).max().unwrap_or(cause.time);
@@ -67,8 +67,10 @@ pub fn of(incident: &Incident) -> Vec<Span> {
     let root = spans[0].span_id.clone();
 
     for (index, event) in events.iter().enumerate() {
-        let (What::ActionStarted(action) | What::ActionWithheld(action)) = &event.what else { continue };
-        if let What::ActionWithheld(Action { action: kind, id, reason, .. }) = &event.what {
+        let (EventKind::ActionStarted(action) | EventKind::ActionWithheld(action)) = &event.what else {
+            continue;
+        };
+        if let EventKind::ActionWithheld(Action { action: kind, id, reason, .. }) = &event.what {
             spans.push(span(
                 format!("{kind} withheld"),
                 &format!("{id} {reason}"),
@@ -81,11 +83,13 @@ pub fn of(incident: &Incident) -> Vec<Span> {
         let later = events[index + 1..]
             .iter()
             .filter(|it| it.about.as_ref().map(|it| &it.job_id) == event.about.as_ref().map(|it| &it.job_id));
-        let course: Vec<_> = later.take_while(|it| !matches!(it.what, What::ActionStarted(_))).collect();
+        let course: Vec<_> = later.take_while(|it| !matches!(it.what, EventKind::ActionStarted(_))).collect();
         let mut whole = span(action.action.to_string(), action.id.as_str(), &root, event, [event.time; 2]);
         let (mut since, mut last) = (event.time, "");
         for (count, it) in course.into_iter().enumerate() {
-            if let Some(name) = step(&it.what).filter(|_| last != "resume") {
+            if let Some(name) = step(&it.what)
+                && last != "resume"
+            {
                 // A new attempt's first checkpoint is its first progress too.
                 let name = if last == "start" && name == "checkpoint" { "resume" } else { name };
                 last = name;
@@ -97,7 +101,7 @@ pub fn of(incident: &Incident) -> Vec<Span> {
                     [since, it.time],
                 ));
                 since = it.time;
-            } else if let What::ActionFinished { action, outcome } = &it.what {
+            } else if let EventKind::ActionFinished { action, outcome } = &it.what {
                 whole.attributes.push(text("relume.outcome", outcome));
                 let failure = Status {
                     message: relume_protocol::text::Plain(&action.detail).to_string(),
@@ -117,7 +121,7 @@ pub fn of(incident: &Incident) -> Vec<Span> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::leak;
+    use relume_control::testing::leak;
 
     #[test]
     fn a_leak_is_one_trace_from_the_finding_to_resumed_progress() {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use relume_analytics::history::Writer;
 use relume_analytics::recording;
 use relume_bus::{Bus, ClusterKey, Fate, Topic};
+use relume_collector::history::Writer;
 use relume_protocol::command::Expiry;
 use relume_protocol::config::Config;
 use relume_protocol::counters::ProcessCounter as C;
@@ -53,7 +53,8 @@ impl Fleet {
         sample.node = format!("{}{node:05}", if is_leaking { "leaking" } else { "healthy" })
             .parse()
             .expect("it is a name");
-        (sample.agent_run, sample.sequence) = (node as u64, node as u64 % FULL_EVERY + second as u64);
+        sample.agent_run = node as u64;
+        sample.sequence = node as u64 % FULL_EVERY + second as u64;
         sample.time = self.start + Duration::from_secs(second as u64);
         sample.jobs.iter_mut().for_each(|job| job.id = id.clone());
         sample.processes.retain(|process| process.identity.job.is_some());

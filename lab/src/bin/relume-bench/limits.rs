@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use relume_analytics::diagnoser::Diagnoser;
 use relume_analytics::model::Model;
 use relume_bus::ClusterKey;
-use relume_collector::asks::{Ask, Desk};
-use relume_collector::controller::{Controller, Effect, Input, Now, Rules};
-use relume_collector::health::Health;
-use relume_collector::token::Caller;
+use relume_control::admission::Caller;
+use relume_control::admission::{Admission, ApiRequest};
+use relume_control::controller::{Controller, Effect, Input, Now, Rules};
+use relume_control::health::Health;
 use relume_protocol::config::Mode;
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::{Event, Origin};
@@ -88,7 +88,7 @@ pub fn node(processes: u32, jobs: u32) -> Outcome {
 
 /// Jobs that are submitted to 5,000 nodes of ten slots, and then a minute's ticks of the controller.
 pub fn queue(jobs: u64) -> Outcome {
-    let (mut controller, key, mut desk) = (
+    let (mut controller, key, mut admission) = (
         Controller::new("c".into(), Rules::of_mode(Mode::Auto), 1),
         ClusterKey::generate(),
         Origin::new("collector", 1),
@@ -110,24 +110,28 @@ pub fn queue(jobs: u64) -> Outcome {
             submission,
             terms: Default::default(),
         };
-        match (Desk { roster: &controller.roster, key: &key, allow_root_jobs: false }).admit(
-            &Caller::OPERATOR,
-            Ask::Submit(Box::new(job)),
-            number << 16,
-        ) {
+        match (Admission {
+            cluster: &controller.cluster,
+            encrypt: &|job, text| key.encrypt(job.as_str(), text),
+            allow_root_jobs: false,
+        })
+        .admit(&Caller::OPERATOR, ApiRequest::Submit(Box::new(job)), number << 16)
+        {
             Ok(events) => events.into_iter().for_each(|(what, about)| {
-                _ = controller.restore(&desk.stamp(Event { time: now.time, what, about }))
+                _ = controller.restore(&admission.stamp(Event { time: now.time, what, about }))
             }),
             Err((_, cause)) => refused.push(cause),
         }
     }
     let (began, ticks) = (Instant::now(), 60);
-    [Input::CaughtUp, Input::Seat(true)].into_iter().for_each(|input| feed(&mut controller, now, input));
+    [Input::CaughtUp, Input::Leadership(true)]
+        .into_iter()
+        .for_each(|input| feed(&mut controller, now, input));
     for _ in 0..ticks {
         now = Now { monotonic: now.monotonic + SECOND, time: now.time + SECOND };
         let mut placements = vec![Vec::new(); NODES as usize];
         for (id, placed) in
-            controller.roster.jobs.iter().filter_map(|(id, job)| Some((id, job.live_placement()?)))
+            controller.cluster.jobs.iter().filter_map(|(id, job)| Some((id, job.live_placement()?)))
         {
             placements[placed.node.as_str().parse::<usize>()?].push((id.clone(), placed.number));
         }
@@ -146,12 +150,12 @@ pub fn queue(jobs: u64) -> Outcome {
         }
         feed(&mut controller, now, Input::Tick);
     }
-    let placed = controller.roster.jobs.values().filter(|job| job.placement.is_some()).count();
+    let placed = controller.cluster.jobs.values().filter(|job| job.placement.is_some()).count();
     let refusal =
         refused.first().map_or_else(String::new, |cause| format!("; {} refused: {cause}", refused.len()));
     println!(
         "{} jobs taken and {placed} placed, in {:.0?} for each second{refusal}",
-        controller.roster.jobs.len(),
+        controller.cluster.jobs.len(),
         began.elapsed() / ticks
     );
     Ok(())

@@ -78,7 +78,7 @@ impl Cells<'_> {
         let (written, user) = (self.text(Some(columns.id)), self.text(columns.user));
         // sacct gives a step no user, though it does give it an account.
         let has_user = !user.is_empty() && columns.user.is_some_and(|it| row.header.names[it] != "account");
-        let id = written.strip_suffix(".0").filter(|_| has_user).unwrap_or(written);
+        let id = if has_user { written.strip_suffix(".0").unwrap_or(written) } else { written };
         if is_step_id(id) {
             return Ok(Entry::Other);
         } else if !is_job_id(id) {
@@ -94,15 +94,15 @@ impl Cells<'_> {
         let is_unfinished = UNFINISHED.iter().any(|word| self.text(columns.state).eq_ignore_ascii_case(word));
         let is_over = !is_unfinished && (end.is_some() || columns.end.is_none());
         // Clocks go back for an hour each year.
-        let start = start
-            .or(end
-                .zip(elapsed)
-                .filter(|_| columns.start.is_none())
-                .map(|(end, elapsed)| end - elapsed as i64))
-            .map(|start| start.max(submit));
-        let runtime_s = start
-            .filter(|_| is_over)
-            .and_then(|start| elapsed.or_else(|| Some((end? - start).max(0) as f64)));
+        let start = match (columns.start, end, elapsed) {
+            (None, Some(end), Some(elapsed)) => start.or(Some(end - elapsed as i64)),
+            _ => start,
+        };
+        let start = start.map(|start| start.max(submit));
+        let runtime_s = match start {
+            Some(start) if is_over => elapsed.or_else(|| Some((end? - start).max(0) as f64)),
+            _ => None,
+        };
         let earliest_end = start.unwrap_or(submit) + runtime_s.unwrap_or(0.0).ceil() as i64;
         let (asked, got) = (count(row, self.place(columns.asked))?, count(row, self.place(columns.got))?);
         let traits = Traits {

@@ -1,0 +1,256 @@
+//! The runners that are connected to an agent.
+//!
+//! Any local user may connect. A caller speaks only for jobs whose id carries the caller's uid, and its
+//! job's processes are the caller's descendants, and those of the same user's that it names as its Slurm tasks.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use relume_host::procfs::Proc;
+use relume_host::sampler::{Runners, Tasks};
+use relume_protocol::command::{Confirmed, FromAgent, FromRunner};
+use relume_protocol::event::{ActionKind, Actor, Entry, EventKind, json_line};
+use relume_protocol::id::JobId;
+use relume_protocol::sample::{JobSample, Phase, ProcessKey};
+use relume_runner::socket::receive;
+use rustix::net::SendFlags;
+
+use super::Node;
+
+const CONNECTIONS_PER_USER: usize = 256;
+const QUEUED_ENTRIES: usize = 256;
+const MAX_NAME_BYTES: usize = 1024;
+const HELLO_WITHIN: Duration = Duration::from_secs(5);
+
+struct Runner {
+    pid: u32,
+    line: Arc<Line>,
+    status: Option<(JobSample, Instant)>,
+    tasks: Vec<ProcessKey>,
+}
+
+#[derive(Default)]
+pub struct Attached {
+    runners: Mutex<BTreeMap<JobId, Runner>>,
+    connections_by_uid: Mutex<HashMap<u32, usize>>,
+}
+
+impl Attached {
+    pub fn jobs(&self, interval: Duration) -> (Runners, Vec<JobSample>) {
+        let runners = crate::lock(&self.runners);
+        let sample = |(job, heard): &(JobSample, Instant)| {
+            let is_stale = heard.elapsed() > 3 * interval + Duration::from_secs(2);
+            JobSample { phase: if is_stale { Phase::Unknown } else { job.phase }, ..job.clone() }
+        };
+        (
+            runners.iter().map(|(id, runner)| (runner.pid, id.clone())).collect(),
+            runners.values().filter_map(|runner| runner.status.as_ref().map(sample)).collect(),
+        )
+    }
+
+    pub fn tasks(&self) -> Tasks {
+        let runners = crate::lock(&self.runners);
+        runners.iter().flat_map(|(id, runner)| runner.tasks.iter().map(|&task| (task, id.clone()))).collect()
+    }
+
+    pub fn deliver(&self, job: &JobId, message: &FromAgent) {
+        if let Some(runner) = crate::lock(&self.runners).get(job) {
+            runner.line.send(message);
+        }
+    }
+}
+
+/// The writing half of a connection.
+struct Line(Mutex<UnixStream>);
+
+impl Line {
+    /// Never waits: a runner that does not read is cut off, and connects again when it wakes.
+    fn send(&self, message: &FromAgent) -> bool {
+        let (stream, line) = (crate::lock(&self.0), json_line(message));
+        let sent =
+            rustix::net::send(&*stream, &line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) == Ok(line.len());
+        if !sent {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+        sent
+    }
+}
+
+/// Serves one connection on a new thread.
+pub fn serve(node: &Arc<Node>, stream: UnixStream) -> io::Result<()> {
+    let caller = relume_runner::socket::peer(&stream)?;
+    let (uid, pid) = (caller.uid, caller.pid as u32);
+    let line = Arc::new(Line(Mutex::new(stream.try_clone()?)));
+    let mut connections = crate::lock(&node.attached.connections_by_uid);
+    let count = connections.entry(uid).or_default();
+    if *count >= CONNECTIONS_PER_USER {
+        line.send(&FromAgent::Refused {
+            cause: format!("one user may attach {CONNECTIONS_PER_USER} jobs to a node"),
+        });
+        return Ok(());
+    }
+    let node = node.clone();
+    std::thread::Builder::new().name("runner".into()).spawn(move || {
+        converse(&node, &stream, &line, uid, pid);
+        *crate::lock(&node.attached.connections_by_uid).entry(uid).or_insert(1) -= 1;
+    })?;
+    *count += 1;
+    Ok(())
+}
+
+fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u32) {
+    let mut reader = BufReader::new(stream);
+    let hello = stream.set_read_timeout(Some(HELLO_WITHIN)).ok().and_then(|()| receive(&mut reader));
+    let (Some(FromRunner::Hello { job_id }), Ok(())) = (hello, stream.set_read_timeout(None)) else { return };
+    if !job_id.belongs_to(uid) {
+        line.send(&FromAgent::Refused { cause: format!("job {job_id} does not belong to user {uid}") });
+        return;
+    }
+    if pid == 0 {
+        let cause = "it cannot see this process from its pid namespace; run it in the host's".into();
+        line.send(&FromAgent::Refused { cause });
+        return;
+    }
+    line.send(&FromAgent::Welcome { node: node.name.clone(), interval: node.interval });
+    crate::lock(&node.attached.runners)
+        .insert(job_id.clone(), Runner { pid, line: line.clone(), status: None, tasks: Vec::new() });
+
+    let (entries, queued) = sync_channel(QUEUED_ENTRIES);
+    std::thread::scope(|scope| {
+        // On a thread of its own, so that statuses keep coming while the bus is down.
+        scope.spawn(|| forward(node, queued, line));
+        while let Some(message) = receive(&mut reader) {
+            match message {
+                FromRunner::Status(job) if job.id == job_id && job.name.len() <= MAX_NAME_BYTES => {
+                    if let Some(runner) = crate::lock(&node.attached.runners).get_mut(&job_id) {
+                        runner.status = Some((job, Instant::now()));
+                    }
+                }
+                FromRunner::Tasks(pids) => {
+                    let tasks = owned_by(uid, &pids);
+                    if let Some(runner) = crate::lock(&node.attached.runners).get_mut(&job_id) {
+                        runner.tasks = tasks;
+                    }
+                }
+                FromRunner::Entry(entry) if may_say(uid, &entry) => drop(entries.send(entry)),
+                _ => tracing::warn!(%job_id, "skipping a message that this runner may not send"),
+            }
+        }
+        drop(entries);
+        crate::lock(&node.attached.runners).retain(|_, runner| !Arc::ptr_eq(&runner.line, line));
+    });
+}
+
+fn owned_by(uid: u32, pids: &[u32]) -> Vec<ProcessKey> {
+    let mut proc = Proc::host();
+    let key = |&pid: &u32| {
+        let start_ticks = proc.stat(pid)?.start_ticks;
+        (proc.owner(pid) == Some(uid)).then_some((pid, start_ticks))
+    };
+    pids.iter().filter_map(key).collect()
+}
+
+/// A runner also delivers what the user's earlier job in the same folder could not.
+fn may_say(uid: u32, entry: &Entry) -> bool {
+    let is_a_runners = match &entry.event.what {
+        EventKind::AttemptStarted { .. }
+        | EventKind::AttemptEnded { .. }
+        | EventKind::ProgressResumed { .. }
+        | EventKind::ResumeChecked { .. }
+        | EventKind::CheckpointRequested
+        | EventKind::CheckpointCompleted { .. }
+        | EventKind::CheckpointRejected { .. }
+        | EventKind::CheckpointStored { .. }
+        | EventKind::PlacementEnded { .. }
+        | EventKind::JobRequeued { .. }
+        | EventKind::JobFinished { .. }
+        | EventKind::Unknown => true,
+        EventKind::ActionStarted(action) => {
+            matches!(action.actor, Actor::Runner | Actor::User)
+                && matches!(action.action, ActionKind::Checkpoint | ActionKind::Restart)
+                && action.to.is_none()
+        }
+        EventKind::ActionFinished { action, .. } | EventKind::ActionWithheld(action) => {
+            action.action != ActionKind::Drain
+        }
+        _ => false,
+    };
+    is_a_runners
+        && entry.is_from_runner()
+        && entry.in_term.is_none()
+        && entry.event.about.as_ref().is_some_and(|about| about.job_id.belongs_to(uid))
+}
+
+/// The last ones go out after the runner has left.
+fn forward(node: &Node, entries: Receiver<Entry>, line: &Arc<Line>) {
+    for entry in entries {
+        let confirmed =
+            FromAgent::Confirmed(Confirmed { origin: entry.origin.clone(), sequence: entry.sequence });
+        let line = Arc::downgrade(line);
+        node.outbox.push(&entry, move || {
+            if let Some(line) = line.upgrade() {
+                line.send(&confirmed);
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use relume_bus::{Bus, Received, Start, Topic};
+    use relume_protocol::event::{Event, JobRef, Origin};
+
+    use super::*;
+    use crate::Agent;
+
+    fn greet(agent: &Agent, job_id: &JobId) -> (BufReader<UnixStream>, Option<FromAgent>) {
+        let mut reader = BufReader::new(agent.connect().unwrap());
+        reader.get_mut().write_all(&json_line(&FromRunner::Hello { job_id: job_id.clone() })).unwrap();
+        let answer = receive(&mut reader);
+        (reader, answer)
+    }
+
+    #[test]
+    fn a_caller_speaks_only_for_its_own_job() {
+        let bus = Bus::in_memory();
+        let mut journal = bus.subscribe(Topic::Events, Start::Next).unwrap();
+        let agent = Agent::start(bus.clone(), "n1".parse().unwrap(), Duration::from_secs(60), None).unwrap();
+        let uid = rustix::process::geteuid().as_raw();
+        let (own, other) = (JobId::new(uid, 1 << 20), JobId::new(uid + 1, 1 << 20));
+        assert!(matches!(greet(&agent, &other).1, Some(FromAgent::Refused { .. })));
+
+        let (mut reader, welcome) = greet(&agent, &own);
+        assert!(matches!(welcome, Some(FromAgent::Welcome { .. })));
+        let entry = |writer: &JobId, about: &JobId| {
+            let about = Some(JobRef { job: "j".into(), job_id: about.clone(), attempt: 1 });
+            let event =
+                Event { time: jiff::Timestamp::UNIX_EPOCH, what: EventKind::CheckpointRequested, about };
+            Origin::new(writer.as_str(), 1).stamp(event)
+        };
+        let mut pause = entry(&own, &own);
+        pause.event.what = EventKind::Paused { by: "a user".into() };
+        let decision = Entry { in_term: Some(1), ..entry(&own, &own) };
+        for entry in [
+            entry(&other, &other),
+            entry(&own, &other),
+            entry(&other, &own),
+            pause,
+            decision,
+            entry(&own, &own),
+        ] {
+            reader.get_mut().write_all(&json_line(&FromRunner::Entry(entry))).unwrap();
+        }
+        assert!(matches!(receive(&mut reader), Some(FromAgent::Confirmed(_))));
+        bus.close();
+        let received = [(); 3].map(|()| journal.next(Duration::from_secs(60)));
+        let [Received::CaughtUp, Received::Message(message), Received::Closed] = received else { panic!() };
+        assert_eq!(message.payload, json_line(&entry(&own, &own)));
+    }
+}

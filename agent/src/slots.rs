@@ -1,0 +1,327 @@
+//! The runners of submitted jobs.
+//!
+//! A runner is a process in a session of its own, and outlives the agent. A record of it in `jobs/` lets the next
+//! agent adopt it. The agent says that a runner is lost only when it knows that no process of the job is left.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use relume_host::orphans;
+use relume_host::procfs::Proc;
+use relume_protocol::command::Start;
+use relume_protocol::event::{Departure, EventKind, JobRef, json_line};
+use relume_protocol::health::Hosts;
+use relume_protocol::id::{JobId, stable_hash};
+use relume_runner::site::placed::{
+    Assignment, NO_STORE_STATUS, PLACEMENT_VARIABLE, SUBCOMMAND, placement_mark,
+};
+use relume_runner::socket::Address;
+use relume_store::Access;
+use rustix::event::{PollFd, PollFlags, poll};
+use serde::{Deserialize, Serialize};
+
+use super::{AgentError, Node, Site};
+
+const VERSION: u32 = 1;
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// A placement that has ended is remembered until every order to start it has expired.
+const REMEMBER_FOR: Duration = Duration::from_secs(300);
+const SET_UP_WITHIN: Duration = Duration::from_secs(60);
+const MAX_CAUSE_BYTES: usize = 2000;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// The first format has none.
+    #[serde(default)]
+    version: u32,
+    about: JobRef,
+    uid: u32,
+    placement: u32,
+    pid: u32,
+    start_ticks: u64,
+    /// Where the pid has a meaning.
+    boot_id: String,
+    pid_namespace: PathBuf,
+}
+
+pub struct Slots {
+    pub count: u32,
+    pub hosts: Hosts,
+    launcher: Vec<String>,
+    store: Access,
+    records: PathBuf,
+    /// The same after a restart, and open to users who may not enter the state folder.
+    address: Address,
+    /// With the time at which each ended, if it has.
+    known: Mutex<BTreeMap<(JobId, u32), Option<Instant>>>,
+    _lock: File,
+}
+
+impl Slots {
+    pub fn open(site: &Site) -> Result<(Self, UnixListener), AgentError> {
+        let records = site.state.join("jobs");
+        let failed = |cause| AgentError::State { path: site.state.join("jobs"), cause };
+        let records = fs::create_dir_all(&records).and_then(|()| records.canonicalize()).map_err(failed)?;
+        let lock = File::open(&records).map_err(failed)?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(AgentError::InUse(site.state.clone()));
+        }
+        let version = |path| {
+            serde_json::from_slice::<serde_json::Value>(&fs::read(path).ok()?).ok()?["version"].as_u64()
+        };
+        if records
+            .read_dir()
+            .map_err(failed)?
+            .flatten()
+            .any(|entry| version(entry.path()) > Some(VERSION.into()))
+        {
+            return Err(failed(std::io::Error::other(
+                "a newer relume has jobs there; use that release until they have ended",
+            )));
+        }
+        let uid = rustix::process::geteuid().as_raw();
+        let address = Address::Named {
+            name: format!("node/{:016x}", stable_hash(records.as_os_str().as_encoded_bytes())),
+            uid,
+        };
+        let listener = address
+            .listen()
+            .map_err(|cause| AgentError::State { path: address.to_string().into(), cause })?;
+        let hosts = match uid {
+            0 if site.allow_root_jobs => Hosts::Everyone,
+            0 => Hosts::AllButRoot,
+            own => Hosts::Only(own),
+        };
+        let (launcher, store) = (site.launcher.clone(), site.store.clone());
+        Ok((
+            Self {
+                count: site.slots,
+                hosts,
+                launcher,
+                store,
+                records,
+                address,
+                known: Mutex::default(),
+                _lock: lock,
+            },
+            listener,
+        ))
+    }
+
+    pub fn placements(&self) -> Vec<(JobId, u32)> {
+        let mut known = crate::lock(&self.known);
+        known.retain(|_, ended| ended.is_none_or(|at| at.elapsed() < REMEMBER_FOR));
+        known.iter().filter(|(_, ended)| ended.is_none()).map(|(key, _)| key.clone()).collect()
+    }
+
+    fn record_path(&self, job: &JobId, placement: u32) -> PathBuf {
+        self.records.join(placement_mark(job, placement))
+    }
+
+    /// The placement stays in the report until its end is on its way to the journal.
+    fn release(&self, node: &Node, about: JobRef, placement: u32, ending: Option<(Departure, String)>) {
+        let job = about.job_id.clone();
+        if let Some((reason, detail)) = ending {
+            node.outbox.record(
+                EventKind::PlacementEnded { node: node.name.clone(), placement, reason, detail },
+                about,
+            );
+        }
+        let _ = fs::remove_file(self.record_path(&job, placement));
+        crate::lock(&self.known).insert((job, placement), Some(Instant::now()));
+    }
+
+    /// Waits for the runner. Returns how the placement ended, unless the runner has said so itself.
+    fn run(&self, node: &Node, start: &Start) -> io::Result<Option<(Departure, String)>> {
+        let job = &start.about.job_id;
+        if !self.hosts.includes(start.uid) || !job.belongs_to(start.uid) {
+            return Err(io::Error::other(format!("this agent may not run a job as user {}", start.uid)));
+        }
+        let opened = node.bus.key().decrypt(job.as_str(), &start.sealed);
+        let assignment = Assignment {
+            submission: serde_json::from_slice(
+                &opened.ok_or_else(|| io::Error::other("the cluster key here does not open the job"))?,
+            )?,
+            start: Start { sealed: String::new(), ..start.clone() },
+            store: self.store.clone(),
+            agent: self.address.clone(),
+        };
+
+        // By way of /proc, so that an upgrade in place cannot pair this agent with another release's runner.
+        let program = format!("/proc/{}/exe", std::process::id());
+        let words: Vec<&str> =
+            self.launcher.iter().map(String::as_str).chain([&program, SUBCOMMAND, job.as_str()]).collect();
+        let (complaints, writer) = io::pipe()?;
+        let mut command = Command::new(words[0]);
+        if self.launcher.is_empty() {
+            command.arg0("relume");
+        }
+        command
+            .args(&words[1..])
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(writer.try_clone()?)
+            .stderr(writer);
+        // SAFETY: `setsid` is one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        let mut runner = command.spawn()?;
+        drop(command);
+
+        // It does nothing until it has read its assignment, and gets that only once it can be adopted.
+        let mut input = runner.stdin.take().expect("it was piped");
+        let recorded = self.write_record(start, runner.id());
+        if recorded.is_ok() {
+            let _ = input.write_all(&json_line(&assignment));
+        }
+        drop(input);
+        let Some(cause) = read_complaints(complaints) else {
+            // In the kernel's grip it may not die yet, so it is reaped by a thread of its own.
+            runner.kill()?;
+            crate::spawn("reaper", move || runner.wait());
+            return Err(io::Error::other(
+                "its runner did not get going within a minute; does the job's folder hang?",
+            ));
+        };
+        let status = runner.wait()?;
+        recorded?;
+        let reason = match status.code() {
+            Some(0) => return Ok(None),
+            Some(code) if code == i32::from(NO_STORE_STATUS) => Departure::NoStore,
+            Some(_) if !cause.is_empty() => Departure::NotStarted,
+            _ => Departure::RunnerLost,
+        };
+        let detail =
+            if reason == Departure::RunnerLost { format!("its runner has ended ({status})") } else { cause };
+        end_orphans(start.uid, job, start.placement);
+        Ok(Some((reason, detail)))
+    }
+
+    fn write_record(&self, start: &Start, pid: u32) -> io::Result<()> {
+        let (boot_id, pid_namespace) = pid_space();
+        let start_ticks = Proc::host().stat(pid).map_or(0, |stat| stat.start_ticks);
+        let Start { about, uid, placement, .. } = start.clone();
+        let mut file = File::create(self.record_path(&about.job_id, placement))?;
+        file.write_all(&json_line(&Record {
+            version: VERSION,
+            about,
+            uid,
+            placement,
+            pid,
+            start_ticks,
+            boot_id,
+            pid_namespace,
+        }))?;
+        file.sync_all()?;
+        File::open(&self.records)?.sync_all()
+    }
+}
+
+fn pid_space() -> (String, PathBuf) {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    (boot_id, Path::new("/proc/self/ns/pid").read_link().unwrap_or_default())
+}
+
+/// Nothing fences the processes of a runner that is gone, so they end before the job may start again.
+fn end_orphans(uid: u32, job: &JobId, placement: u32) {
+    while orphans::end(uid, PLACEMENT_VARIABLE, &placement_mark(job, placement)).is_err() {
+        tracing::warn!(%job, "a process that its runner left behind outlives KILL");
+    }
+}
+
+/// The pipe closes when the runner has exited, or has claimed its job and turned to the job's output. `None` if it
+/// has done neither in time.
+fn read_complaints(mut pipe: io::PipeReader) -> Option<String> {
+    let (deadline, mut text, mut buffer) = (Instant::now() + SET_UP_WITHIN, Vec::new(), [0; 1024]);
+    loop {
+        let left = deadline.checked_duration_since(Instant::now())?.try_into().ok();
+        if poll(&mut [PollFd::new(&pipe, PollFlags::IN)], left.as_ref()) != Ok(1) {
+            continue;
+        }
+        match pipe.read(&mut buffer) {
+            Ok(0) | Err(_) => return Some(String::from_utf8_lossy(&text).trim().to_owned()),
+            Ok(length) => text.extend(&buffer[..length]),
+        }
+        text.drain(..text.len().saturating_sub(MAX_CAUSE_BYTES));
+    }
+}
+
+/// Starts a runner, unless this placement has had one here.
+pub fn start(node: &Arc<Node>, start: Start) {
+    let Some(slots) = &node.slots else { return };
+    let key = (start.about.job_id.clone(), start.placement);
+    let mut known = crate::lock(&slots.known);
+    if known.contains_key(&key) {
+        return;
+    }
+    known.insert(key, None);
+    node.spawn("slot", move |node| {
+        let Some(slots) = &node.slots else { return };
+        let ending =
+            slots.run(node, &start).unwrap_or_else(|error| Some((Departure::NotStarted, error.to_string())));
+        slots.release(node, start.about, start.placement, ending);
+    });
+}
+
+/// Takes over the runners that an earlier agent started.
+pub fn adopt(node: &Arc<Node>) {
+    let Some(slots) = &node.slots else { return };
+    for path in slots.records.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
+        // One that was cut short is of a runner that never got its assignment.
+        let Some(record) = fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Record>(&text).ok())
+        else {
+            let _ = fs::remove_file(path);
+            continue;
+        };
+        crate::lock(&slots.known).insert((record.about.job_id.clone(), record.placement), None);
+        node.spawn("slot", move |node| {
+            let ending = await_adopted(&record);
+            if let Some(slots) = &node.slots {
+                slots.release(node, record.about.clone(), record.placement, ending.clone())
+            }
+        });
+    }
+}
+
+fn await_adopted(record: &Record) -> Option<(Departure, String)> {
+    let (boot_id, pid_namespace) = pid_space();
+    if boot_id != record.boot_id {
+        return Some((Departure::RunnerLost, "its node has rebooted".into()));
+    } else if pid_namespace != record.pid_namespace {
+        // The runner cannot be seen from here, so its heartbeat must tell.
+        return None;
+    }
+    let is_alive = || {
+        Proc::host()
+            .stat(record.pid)
+            .is_some_and(|it| it.start_ticks == record.start_ticks && it.state != b'Z')
+    };
+    if is_alive() {
+        tracing::info!(job = %record.about.job_id, "adopted a running job");
+    }
+    while is_alive() {
+        std::thread::sleep(LOOK_EVERY);
+    }
+    end_orphans(record.uid, &record.about.job_id, record.placement);
+    Some((Departure::RunnerLost, "its runner has ended".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_record_of_the_first_format_is_read() {
+        let mut samples =
+            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/formats/up/jobs")).unwrap();
+        let record: Record =
+            serde_json::from_slice(&fs::read(samples.next().unwrap().unwrap().path()).unwrap()).unwrap();
+        assert_eq!((record.version, record.about.job.as_str(), record.placement), (1, "job", 1));
+    }
+}

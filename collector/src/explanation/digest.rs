@@ -1,0 +1,126 @@
+//! What relume did over a stretch of time, or would have done.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use jiff::Timestamp;
+use relume_control::cluster::{Balance, Work};
+use relume_protocol::event::{Event, EventKind, FindingKind, Outcome, Reason, words};
+use relume_protocol::id::JobId;
+use serde::Serialize;
+
+use super::{Explanation, SITE, Subject};
+
+const LATEST: usize = 30;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Digest {
+    pub since: Timestamp,
+    pub jobs: BTreeMap<Outcome, u64>,
+    pub findings: BTreeMap<FindingKind, u64>,
+    /// By action and cause, and then by outcome.
+    pub actions: BTreeMap<String, BTreeMap<Outcome, u64>>,
+    /// What only observe mode held back, by action and cause.
+    pub would_have: BTreeMap<String, u64>,
+    /// What other guards held back.
+    pub withheld: BTreeMap<Reason, u64>,
+    #[serde(flatten)]
+    pub balance: Balance,
+    pub latest: VecDeque<Event>,
+    #[serde(skip)]
+    work: HashMap<JobId, Work>,
+    /// The kind of each open finding, and the name of each alert.
+    #[serde(skip)]
+    causes: HashMap<String, String>,
+}
+
+fn counted<K: std::fmt::Display>(counts: &BTreeMap<K, u64>) -> String {
+    let parts: Vec<_> = counts.iter().map(|(what, count)| format!("{count} {what}")).collect();
+    if parts.is_empty() { "none".into() } else { parts.join(", ") }
+}
+
+impl Digest {
+    pub fn since(since: Timestamp) -> Self {
+        Self { since, ..Self::default() }
+    }
+
+    pub fn push(&mut self, event: &Event) {
+        if let Some(about) = &event.about {
+            self.balance.add(self.work.entry(about.job_id.clone()).or_default().apply(event));
+        }
+        match &event.what {
+            EventKind::JobFinished { outcome, .. } => {
+                *self.jobs.entry(*outcome).or_default() += 1;
+                if let Some(about) = &event.about {
+                    self.work.remove(&about.job_id);
+                }
+            }
+            EventKind::FindingOpened(finding) => {
+                *self.findings.entry(finding.kind).or_default() += 1;
+                self.causes.insert(finding.id.to_string(), finding.kind.to_string());
+            }
+            EventKind::FindingClosed(finding) => drop(self.causes.remove(finding.id.as_str())),
+            EventKind::AlertReceived(alert) => {
+                drop(self.causes.insert(alert.id.to_string(), format!("alert {}", alert.name)))
+            }
+            EventKind::ActionFinished { action, outcome } => {
+                let name = format!("{} for {}", words::noun(action.action), action.reason);
+                *self.actions.entry(name).or_default().entry(*outcome).or_default() += 1;
+                self.latest.push_back(event.clone());
+            }
+            EventKind::ActionWithheld(action) if action.reason == Reason::ObserveMode => {
+                let cause =
+                    self.causes.get(action.cause()).map_or_else(String::new, |cause| format!(" for {cause}"));
+                *self.would_have.entry(format!("{}{cause}", words::noun(action.action))).or_default() += 1;
+                self.latest.push_back(event.clone());
+            }
+            EventKind::ActionWithheld(action) => *self.withheld.entry(action.reason).or_default() += 1,
+            _ => {}
+        }
+        self.latest.drain(..self.latest.len().saturating_sub(LATEST));
+    }
+
+    pub fn explanation(&self) -> Explanation {
+        let title = format!("What relume did since {}", self.since.strftime("%Y-%m-%d %H:%M UTC"));
+        let mut explanation = Explanation::new(Subject::Site, SITE, title);
+        explanation.say("Jobs finished", counted(&self.jobs));
+        explanation.say("Findings", counted(&self.findings));
+        if self.actions.is_empty() {
+            explanation.say("Did", "nothing");
+        }
+        self.actions.iter().for_each(|(action, outcomes)| {
+            explanation.say("Did", format!("{action}: {}", counted(outcomes)))
+        });
+        self.would_have
+            .iter()
+            .for_each(|(action, count)| explanation.say("Would have done", format!("{action}: {count}")));
+        explanation.say("Withheld by guards", counted(&self.withheld));
+        explanation.say("Work", self.balance.words());
+        Explanation { events: self.latest.clone().into(), ..explanation }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use relume_control::testing::{event, finding, leak, restart};
+
+    #[test]
+    fn what_was_done_and_what_only_the_mode_held_back_are_counted_apart() {
+        let mut digest = Digest::default();
+        leak().iter().for_each(|entry| digest.push(&entry.event));
+        digest.push(&event(60, EventKind::FindingOpened(finding())));
+        for reason in [Reason::ObserveMode, Reason::EndsBeforeLimit] {
+            digest.push(&event(61, EventKind::withheld(restart(), reason, "")));
+        }
+        let facts: Vec<_> =
+            digest.explanation().facts.into_iter().map(|it| format!("{}: {}", it.name, it.text)).collect();
+        let expected = [
+            "Findings: 2 memory_leak",
+            "Did: restart for memory_leak: 1 succeeded",
+            "Would have done: restart for memory_leak: 1",
+            "Withheld by guards: 1 ends_before_limit",
+            "Work: 32 s saved, 3.0 s lost",
+        ];
+        assert_eq!(facts[1..], expected);
+    }
+}

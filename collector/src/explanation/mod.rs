@@ -1,0 +1,197 @@
+//! Answers to "why?", from the journal and the status. The terminal, the API and the pages all tell the same [`Explanation`].
+
+mod digest;
+mod incident;
+mod tell;
+
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+use relume_control::cluster::Job;
+use relume_control::status::{JobStatus, Status};
+use relume_protocol::event::{Entry, Event};
+use relume_protocol::id::{JobId, NodeName};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::journal::{Journal, JournalError};
+use crate::lock;
+use crate::tracks::Point;
+pub use digest::Digest;
+pub use incident::Incident;
+pub(crate) use tell::title;
+
+/// How far back a timeline goes, in events; and an explanation, in those that are not routine.
+const TIMELINE_EVENTS: u32 = 1000;
+const TOLD_EVENTS: usize = 40;
+const SITE: &str = "site";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Incident,
+    Job,
+    Node,
+    Site,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Fact {
+    pub name: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Story)]
+pub struct Explanation {
+    pub subject: Subject,
+    /// For an incident, that of the finding, alert or action that began it.
+    pub id: String,
+    pub title: String,
+    /// For people. Their names and wording may change.
+    pub facts: Vec<Fact>,
+    pub events: Vec<Event>,
+    /// The `action_withheld` event of each action that awaits approval.
+    pub awaiting: Vec<Event>,
+    pub job: Option<JobStatus>,
+    pub node: Option<NodeName>,
+}
+
+/// An explanation, and what its job or node did meanwhile.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Timeline {
+    #[serde(rename = "story")]
+    pub explanation: Explanation,
+    pub events: Vec<Event>,
+    /// As far as this collector has seen since it started.
+    pub points: Vec<Point>,
+}
+
+impl Explanation {
+    fn new(subject: Subject, id: &str, title: String) -> Self {
+        Self {
+            subject,
+            id: id.into(),
+            title,
+            facts: Vec::new(),
+            events: Vec::new(),
+            awaiting: Vec::new(),
+            job: None,
+            node: None,
+        }
+    }
+
+    fn say(&mut self, name: &str, text: impl Into<String>) {
+        self.facts.push(Fact { name: name.into(), text: text.into() });
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ExplanationError {
+    #[error(
+        "there is no finding, alert, action, job or node {0:?}; `relume status` and `relume events --json` show their ids"
+    )]
+    NotFound(String),
+    #[error("several jobs are called {0:?}; give an id, such as {1}")]
+    Ambiguous(String, String),
+    #[error("cannot read the journal: {0}")]
+    Journal(#[from] rusqlite::Error),
+}
+
+pub struct Records {
+    pub(crate) journal: Arc<Mutex<Journal>>,
+    pub(crate) status: Status,
+    pub(crate) now: Timestamp,
+}
+
+fn events(entries: Vec<Entry>) -> Vec<Event> {
+    entries.into_iter().map(|entry| entry.event).collect()
+}
+
+impl Records {
+    /// For jobs that no collector knows, from their runners' journals.
+    pub fn of<'a>(
+        entries: impl IntoIterator<Item = &'a Entry>,
+        status: Status,
+        now: Timestamp,
+    ) -> Result<Self, JournalError> {
+        Ok(Self { journal: Arc::new(Mutex::new(Journal::of(entries)?)), status, now })
+    }
+
+    /// `wanted` is any id, the name of a node or a job, or `site`. The timeline has no points yet.
+    pub fn timeline(&self, wanted: &str) -> Result<Timeline, ExplanationError> {
+        let not_found = || ExplanationError::NotFound(wanted.into());
+        let around = lock(&self.journal).around(wanted)?;
+        let node = self.status.nodes.iter().find(|node| node.node.as_str() == wanted);
+        let (explanation, events) = if let Some((cause, entries)) = around {
+            let incident = Incident::of(&cause, entries.iter().map(|entry| &entry.event));
+            let mut jobs: Vec<_> =
+                incident.events.iter().filter_map(|event| Some(&event.about.as_ref()?.job_id)).collect();
+            jobs.dedup();
+            let (job, events) = match jobs[..] {
+                [job] => self.job(job)?,
+                _ => (None, incident.events.clone()),
+            };
+            (Explanation::of_incident(&incident, job, &self.status, self.now).ok_or_else(not_found)?, events)
+        } else if let Some(node) = node {
+            let events = events(lock(&self.journal).of_node(&node.node, TIMELINE_EVENTS)?);
+            (Explanation::of_node(node, told(&events), &self.status), events)
+        } else if wanted == SITE {
+            (Explanation::of_site(&self.status), Vec::new())
+        } else {
+            let (job, events) = self.job(&self.find_job(wanted)?.ok_or_else(not_found)?)?;
+            (Explanation::of_job(job.ok_or_else(not_found)?, &events, &self.status, self.now), events)
+        };
+        Ok(Timeline { explanation, events, points: Vec::new() })
+    }
+
+    fn find_job(&self, wanted: &str) -> Result<Option<JobId>, ExplanationError> {
+        let unfinished: Vec<_> = self
+            .status
+            .jobs
+            .iter()
+            .filter(|job| (job.job == wanted || job.job_id.as_str() == wanted) && !job.finished)
+            .collect();
+        match unfinished[..] {
+            [] => Ok(lock(&self.journal).find_job(wanted)?),
+            [job] => Ok(Some(job.job_id.clone())),
+            [a, b, ..] => {
+                Err(ExplanationError::Ambiguous(wanted.into(), format!("{} or {}", a.job_id, b.job_id)))
+            }
+        }
+    }
+
+    fn job(&self, id: &JobId) -> Result<(Option<JobStatus>, Vec<Event>), ExplanationError> {
+        let entries = lock(&self.journal).of_job(id, TIMELINE_EVENTS)?;
+        let remembered = self.status.jobs.iter().find(|job| job.job_id == *id).cloned();
+        let job = remembered.or_else(|| Some(JobStatus::new(&Job::of(&entries)?, None, false, self.now)));
+        Ok((job, events(entries)))
+    }
+}
+
+fn told(events: &[Event]) -> Vec<Event> {
+    let notable: Vec<_> = events.iter().filter(|event| !event.what.is_routine()).cloned().collect();
+    notable[notable.len().saturating_sub(TOLD_EVENTS)..].to_vec()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use relume_control::testing::{HOSTILE, at, leak, restart};
+
+    #[test]
+    fn an_action_and_its_finding_have_one_story_and_a_forgotten_job_is_found_by_its_name() {
+        let records = Records::of(&leak(), Status::default(), at(60)).unwrap();
+        let explanation = |id| records.timeline(id).unwrap().explanation;
+        let fact = |explanation: &Explanation, name| {
+            explanation.facts.iter().find(|it| it.name == name).unwrap().text.clone()
+        };
+        let action = restart().id;
+        let incident = explanation(action.as_str());
+        assert_eq!((incident.id.as_str(), &incident.events), ("f-1", &explanation("f-1").events));
+        assert!(fact(&incident, "relume did").contains("succeeded after 5.0 s"));
+        assert_eq!([fact(&incident, "Why"), fact(&incident, "At risk")], ["it is nearly full", "10 s"]);
+        assert_eq!(explanation(HOSTILE).job.unwrap().balance.saved_seconds, 32.0);
+        assert!(matches!(records.timeline("f-2"), Err(ExplanationError::NotFound(_))));
+    }
+}

@@ -1,0 +1,212 @@
+//! Writes history, in the format that [`relume_analytics::history`] describes and reads.
+
+mod column;
+mod parquet;
+mod process_rows;
+mod retention;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use relume_analytics::history::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
+use relume_protocol::counters::{GpuCounter, NodeCounter};
+use relume_protocol::id::NodeName;
+use relume_protocol::sample::{self, JobSample, Sample};
+use relume_protocol::units::micros;
+
+use column::{Column, flags, numbers, texts, times};
+use process_rows::ProcessRows;
+use retention::Retention;
+
+const SEGMENT_ROWS: usize = 250_000;
+
+/// Collects samples, and writes them as segments.
+pub struct Writer {
+    folder: PathBuf,
+    retention: Retention,
+    next_number: u64,
+    open: Segment,
+    processes: ProcessRows,
+}
+
+#[derive(Default)]
+struct Segment {
+    /// Without their processes and jobs.
+    samples: Vec<Sample>,
+    /// Those that came from a spool, after samples that were made later.
+    late: HashSet<usize>,
+    jobs: Vec<(usize, JobSample)>,
+    latest: HashMap<NodeName, Arc<Sample>>,
+}
+
+impl Writer {
+    /// Past `max_bytes`, the oldest segments go.
+    pub fn open(folder: &Path, max_bytes: u64) -> Result<Self, HistoryError> {
+        fs::create_dir_all(folder.join(NODES)).map_err(HistoryError::at(folder))?;
+        let segments = segments(folder)?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            next_number: segments.last().map_or(1, |(number, _)| number + 1),
+            retention: Retention::new(folder, max_bytes, segments.into_iter().map(|(_, path)| path)),
+            open: Segment::default(),
+            processes: ProcessRows::default(),
+        })
+    }
+
+    /// Removes the segments that were written before then.
+    pub fn expire(&mut self, before: Timestamp) {
+        self.retention.expire(before);
+    }
+
+    /// On disk.
+    pub fn bytes(&self) -> u64 {
+        self.retention.bytes
+    }
+
+    pub fn push(&mut self, sample: &Arc<Sample>) {
+        let Segment { samples, jobs, latest, .. } = &mut self.open;
+        let index = samples.len();
+        let before = latest.insert(sample.node.clone(), sample.clone());
+        let (before, now) = (before.as_ref().map_or(&[][..], |before| &before.processes), &sample.processes);
+        self.processes.push(index, &Vec::from_iter(sample::gone(before, now)), true);
+        self.processes.push(index, &Vec::from_iter(sample::changed(before, now).map(|pair| pair.1)), false);
+        jobs.extend(sample.jobs.iter().map(|job| (index, job.clone())));
+        samples.push(Sample {
+            node: sample.node.clone(),
+            processes: Vec::new(),
+            jobs: Vec::new(),
+            gpus: sample.gpus.clone(),
+            ..**sample
+        });
+    }
+
+    pub fn push_late(&mut self, sample: &Arc<Sample>) {
+        self.open.late.insert(self.open.samples.len());
+        self.push(sample);
+    }
+
+    /// Drops what has not been written of these nodes, because another collector will write it.
+    pub fn discard(&mut self, nodes: &HashSet<NodeName>) {
+        let Segment { samples, late, jobs, latest } = &mut self.open;
+        let kept = samples.iter().enumerate().filter(|(_, sample)| !nodes.contains(&sample.node));
+        let rows: HashMap<usize, usize> = kept.map(|(old, _)| old).zip(0..).collect();
+        let renumber = |row: &mut usize| rows.get(row).map(|&new| *row = new).is_some();
+        self.processes.renumber(|row| rows.get(&row).copied());
+        jobs.retain_mut(|(row, _)| renumber(row));
+        *late = late.iter().filter_map(|row| rows.get(row).copied()).collect();
+        samples.retain(|sample| !nodes.contains(&sample.node));
+        latest.retain(|node, _| !nodes.contains(node));
+    }
+
+    /// Rows that are held in memory.
+    pub fn rows(&self) -> usize {
+        self.open.samples.len() + self.processes.samples.len() + self.open.jobs.len()
+    }
+
+    /// Whether it holds so much in memory that it should be flushed early.
+    pub fn is_full(&self) -> bool {
+        self.rows() >= SEGMENT_ROWS
+    }
+
+    /// Writes what was pushed, under the day of `now`. It is dropped from memory even if that fails.
+    pub fn flush(&mut self, now: Timestamp) -> Result<(), HistoryError> {
+        let segment = std::mem::take(&mut self.open);
+        if segment.samples.is_empty() {
+            return Ok(());
+        }
+        let name = PathBuf::from(format!("day={}/{:08}.parquet", now.strftime("%Y-%m-%d"), self.next_number));
+        self.next_number += 1;
+        let write = |table: &str, rows: usize, columns: &mut dyn Iterator<Item = Column>| {
+            let path = self.folder.join(table).join(&name);
+            parquet::write(&path, rows, columns).map_err(HistoryError::at(&path))
+        };
+        let (rows, heads) = (self.processes.samples.len(), segment.heads(&self.processes.samples));
+        let written = write(PROCESSES, rows, &mut heads.into_iter().chain(self.processes.take_columns()))
+            .and_then(|()| {
+                let mut tables = segment.gpus().into_iter().chain([segment.jobs(), segment.nodes()]);
+                tables.try_for_each(|(table, rows, columns)| write(table, rows, &mut columns.into_iter()))
+            });
+        match written {
+            Ok(()) => self.retention.add(name),
+            Err(_) => {
+                self.processes = ProcessRows::default();
+                self.retention.remove(&name);
+            }
+        }
+        written
+    }
+}
+
+/// Its name, its count of rows, and its columns.
+type Table = (&'static str, usize, Vec<Column>);
+
+impl Segment {
+    /// The columns that every table begins with, for rows that belong to these samples.
+    fn heads(&self, indices: &[usize]) -> Vec<Column> {
+        let micros: Vec<_> = self.samples.iter().map(|sample| sample.time.as_microsecond()).collect();
+        vec![
+            times("time", indices, |&index| micros[index]),
+            texts("node", indices, |&index| self.samples[index].node.as_str()),
+            numbers("sample", indices, |&index| index as u64),
+        ]
+    }
+
+    fn nodes(&self) -> Table {
+        let rows = &self.samples;
+        let mut columns = self.heads(&Vec::from_iter(0..rows.len()));
+        columns.extend([
+            numbers("version", rows, |_| VERSION),
+            flags("late", &Vec::from_iter(0..rows.len()), |row| self.late.contains(row)),
+            numbers("agent_run", rows, |sample| sample.agent_run),
+            numbers("sequence", rows, |sample| sample.sequence),
+            numbers("monotonic_micros", rows, |sample| micros(sample.monotonic)),
+            numbers("interval_micros", rows, |sample| micros(sample.interval)),
+        ]);
+        columns.extend(
+            NodeCounter::ALL.iter().map(|&c| numbers(c.as_str(), rows, |sample| sample.counters.get(c))),
+        );
+        (NODES, rows.len(), columns)
+    }
+
+    fn gpus(&self) -> Option<Table> {
+        let cards = self
+            .samples
+            .iter()
+            .enumerate()
+            .flat_map(|(index, it)| it.gpus.iter().map(move |gpu| (index, gpu)));
+        let (indices, rows): (Vec<_>, Vec<_>) = cards.unzip();
+        let mut columns = (!rows.is_empty()).then(|| self.heads(&indices))?;
+        columns.extend([
+            texts("uuid", &rows, |gpu| gpu.uuid.as_str()),
+            texts("name", &rows, |gpu| gpu.name.as_str()),
+        ]);
+        columns
+            .extend(GpuCounter::ALL.iter().map(|&c| numbers(c.as_str(), &rows, |gpu| gpu.counters.get(c))));
+        Some((GPUS, rows.len(), columns))
+    }
+
+    fn jobs(&self) -> Table {
+        let mut columns = self.heads(&Vec::from_iter(self.jobs.iter().map(|row| row.0)));
+        let rows: Vec<&JobSample> = self.jobs.iter().map(|row| &row.1).collect();
+        columns.extend([
+            texts("job_id", &rows, |job| job.id.as_str()),
+            texts("job", &rows, |job| job.name.as_str()),
+            numbers("attempt", &rows, |job| u64::from(job.attempt)),
+            texts("phase", &rows, |job| job.phase.as_str()),
+            numbers("step", &rows, |job| job.step),
+            numbers("total", &rows, |job| job.total),
+            numbers("advances", &rows, |job| job.advances),
+            flags("output_only", &rows, |job| job.output_only),
+            numbers("quiet_micros", &rows, |job| micros(job.quiet)),
+            numbers("quiet_limit_micros", &rows, |job| job.quiet_limit.map(micros)),
+            numbers("memory_limit_bytes", &rows, |job| job.memory_limit_bytes),
+            numbers("save_micros", &rows, |job| job.save_time.map(micros)),
+        ]);
+        (JOBS, rows.len(), columns)
+    }
+}

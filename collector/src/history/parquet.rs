@@ -1,0 +1,104 @@
+//! Writes columns as one Parquet file.
+//!
+//! This is polars' own writer, one level below `ParquetWriter`. That one tries a dictionary on every column, which took
+//! half of a busy collector's time; here a large table's numbers are packed as differences instead.
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::Path;
+
+use polars_arrow::datatypes::{ArrowDataType, Field};
+use polars_core::prelude::{PolarsError, PolarsResult};
+use polars_parquet::parquet::CowBuffer;
+use polars_parquet::parquet::encoding::hybrid_rle::Encoder;
+use polars_parquet::parquet::page::{DataPage, DataPageHeader, DataPageHeaderV1};
+use polars_parquet::write::{
+    CompressedPage, CompressionOptions, Descriptor, DynIter, DynStreamingIterator, Encoding, FileWriter,
+    Page, StatisticsOptions, Version, WriteOptions, ZstdLevel, array_to_columns, compress,
+    fallible_streaming_iterator, to_parquet_leaves, to_parquet_type,
+};
+
+use super::column::Column;
+
+/// A table with fewer rows has few processes, many times over. A dictionary packs those better, and there is time for it.
+const LARGE_ROWS: usize = 100_000;
+
+/// The file has its name only once it is whole, and keeps it through a power cut.
+pub fn write(path: &Path, rows: usize, columns: impl Iterator<Item = Column>) -> PolarsResult<()> {
+    let options = WriteOptions {
+        statistics: StatisticsOptions::empty(),
+        version: Version::V1,
+        compression: CompressionOptions::Zstd(Some(ZstdLevel::try_new(1)?)),
+        data_page_size: None,
+    };
+    let (mut fields, mut chunks) = (Vec::new(), Vec::new());
+    for column in columns {
+        let field = Field::new(column.name.into(), column.kind.clone(), true);
+        chunks.push(if rows > 0 { pages(&field, column, rows, options)? } else { Vec::new() });
+        fields.push(field);
+    }
+    let draft = path.with_extension("draft");
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let mut writer =
+        FileWriter::try_new(BufWriter::new(File::create(&draft)?), fields.into_iter().collect(), options)?;
+    if rows > 0 {
+        let chunks = chunks.iter().map(|pages| {
+            Ok(DynStreamingIterator::new(fallible_streaming_iterator::convert(
+                pages.iter().map(Ok::<_, PolarsError>),
+            )))
+        });
+        writer.write(rows as u64, DynIter::new(chunks))?;
+    }
+    writer.end(None)?;
+    writer.into_inner().into_inner().map_err(std::io::Error::from)?.sync_all()?;
+    fs::rename(draft, path)?;
+    // The day's folder may be new too.
+    Ok(path.ancestors().skip(1).take(2).try_for_each(|folder| File::open(folder)?.sync_all())?)
+}
+
+fn pages(
+    field: &Field,
+    column: Column,
+    rows: usize,
+    options: WriteOptions,
+) -> PolarsResult<Vec<CompressedPage>> {
+    // A query skips files by their times and names.
+    let (encoding, statistics) = match column.kind {
+        ArrowDataType::UInt64 if rows < LARGE_ROWS => (Encoding::RleDictionary, StatisticsOptions::empty()),
+        ArrowDataType::UInt64 => (Encoding::DeltaBinaryPacked, StatisticsOptions::empty()),
+        ArrowDataType::Timestamp(..) => (Encoding::DeltaBinaryPacked, StatisticsOptions::default()),
+        ArrowDataType::Utf8View => (Encoding::RleDictionary, StatisticsOptions::default()),
+        _ => (Encoding::Plain, StatisticsOptions::empty()),
+    };
+    let pages = match column.cells {
+        Some(cells) => array_to_columns(
+            cells,
+            to_parquet_type(field)?,
+            WriteOptions { statistics, ..options },
+            &[encoding],
+        )?
+        .remove(0),
+        None => DynIter::new(std::iter::once(page_of_nulls(field, rows))),
+    };
+    pages.map(|page| Ok(compress(page?, Vec::new(), options.compression)?)).collect()
+}
+
+/// Half of all columns are empty on a usual node, and the library would walk through their rows.
+fn page_of_nulls(field: &Field, rows: usize) -> PolarsResult<Page> {
+    let mut levels = Vec::new();
+    bool::run_length_encode(&mut levels, rows, false, 1)?;
+    let header = DataPageHeaderV1 {
+        num_values: rows as i32,
+        encoding: Encoding::Plain.into(),
+        definition_level_encoding: Encoding::Rle.into(),
+        repetition_level_encoding: Encoding::Rle.into(),
+        statistics: None,
+    };
+    let primitive_type = to_parquet_leaves(to_parquet_type(field)?).remove(0);
+    Ok(Page::Data(DataPage::new(
+        DataPageHeader::V1(header),
+        CowBuffer::Owned([&(levels.len() as u32).to_le_bytes(), &levels[..]].concat()),
+        Descriptor { primitive_type, max_def_level: 1, max_rep_level: 0 },
+        rows,
+    )))
+}

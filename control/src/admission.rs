@@ -1,0 +1,277 @@
+//! What people ask of a site, who may ask it, and the event that each ask becomes. Any collector appends that to the
+//! journal, where the controller finds it.
+
+use relume_protocol::event::{
+    Action, ActionKind, Actor, Capability, Event, EventKind, JobRef, Outcome, Priority, Reason, Submitted,
+    json_line,
+};
+use relume_protocol::id::{ActionId, JobId, NodeName, stable_hash};
+use relume_protocol::job_file::MAX_NAME_BYTES;
+use relume_protocol::submission::{self, NewJob};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Approval, ClusterState, Job, JobState, Node};
+
+/// Submitted jobs that have not finished.
+const MAX_JOBS: usize = 100_000;
+
+/// Whom a token names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caller {
+    /// `None` for the token that `relume init` wrote.
+    pub uid: Option<u32>,
+    pub is_operator: bool,
+}
+
+impl Caller {
+    pub const OPERATOR: Self = Self { uid: None, is_operator: true };
+}
+
+impl std::fmt::Display for Caller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.uid {
+            Some(uid) => write!(f, "{} {uid}", if self.is_operator { "operator" } else { "user" }),
+            None => f.write_str("the operator"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum ApiRequest {
+    Submit(Box<NewJob>),
+    /// A job goes by its id, or by its name if only one has that.
+    Act {
+        job: String,
+        action: ActionKind,
+        to: Option<NodeName>,
+        force: bool,
+    },
+    Cancel {
+        job: String,
+    },
+    Drain(NodeName),
+    Undrain(NodeName),
+    Approve(ActionId),
+    Reject(ActionId),
+    Pause,
+    Unpause,
+}
+
+/// The body of a request for an action.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Options {
+    pub to: Option<NodeName>,
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Answer {
+    /// For an action on a job, its `action_started` or `action_withheld`.
+    pub event: Event,
+    /// What to pass as `after` for the events that follow from it.
+    pub after: i64,
+}
+
+relume_protocol::word_enum! {
+    /// The words are metric labels.
+    Refusal {
+        NoToken = "no_token",
+        BadToken = "bad_token",
+        Forbidden = "forbidden",
+        NotFound = "not_found",
+        Conflict = "conflict",
+        Invalid = "invalid",
+        Unavailable = "unavailable",
+    }
+}
+
+pub type Refused = (Refusal, String);
+/// The last is the one that was asked for.
+type Events = Vec<(EventKind, Option<JobRef>)>;
+
+pub struct Admission<'a> {
+    pub cluster: &'a ClusterState,
+    /// Encrypts a submission with the cluster key, for the job of this id.
+    pub encrypt: &'a dyn Fn(&JobId, Vec<u8>) -> String,
+    pub allow_root_jobs: bool,
+}
+
+impl Admission<'_> {
+    /// `random` makes the id of a new job or action.
+    pub fn admit(&self, caller: &Caller, ask: ApiRequest, random: u64) -> Result<Events, Refused> {
+        let by = caller.to_string();
+        let actor = if caller.is_operator { Actor::Operator } else { Actor::User };
+        let action = |kind, node| {
+            Action::new(ActionId::new(random, 1), kind, node, actor, Reason::Requested, format!("{by} asked"))
+        };
+        let of_site = |what| Ok(vec![(what, None)]);
+        match ask {
+            ApiRequest::Submit(job) => self.submit(caller, *job, random),
+            ApiRequest::Cancel { job } => match self.job(caller, &job)? {
+                Job { state: JobState::Requeued, slurm_job: Some(number), .. } => Err((
+                    Refusal::Conflict,
+                    format!("the job waits in Slurm's queue; end it with `scancel {number}`"),
+                )),
+                job => Ok(vec![(EventKind::CancelRequested { by: by.clone() }, Some(job.about.clone()))]),
+            },
+            ApiRequest::Act { job, action: kind, to, force } => {
+                let job = self.job(caller, &job)?;
+                let node = job
+                    .node
+                    .clone()
+                    .ok_or_else(|| (Refusal::Conflict, "the job is still queued".to_owned()))?;
+                to.iter().try_for_each(|to| self.node(to).map(drop))?;
+                Ok(vec![(
+                    EventKind::ActionRequested { action: Action { to, ..action(kind, node) }, force },
+                    Some(job.about.clone()),
+                )])
+            }
+            _ if !caller.is_operator => Err((Refusal::Forbidden, "that takes an operator's token".into())),
+            ApiRequest::Drain(name) if self.node(&name)?.drain.is_some() => {
+                Err((Refusal::Conflict, format!("{name} is drained already")))
+            }
+            ApiRequest::Drain(name) => of_site(EventKind::ActionStarted(action(ActionKind::Drain, name))),
+            ApiRequest::Undrain(name) => {
+                let node = self.node(&name)?;
+                let drain = node
+                    .drain
+                    .clone()
+                    .ok_or_else(|| (Refusal::Conflict, format!("{name} is not drained")))?;
+                let dropped = node
+                    .is_draining
+                    .then(|| EventKind::finished(drain, Outcome::Cancelled, "it was undrained first"));
+                Ok(dropped
+                    .into_iter()
+                    .chain([EventKind::NodeUndrained { node: name, by: by.clone() }])
+                    .map(|what| (what, None))
+                    .collect())
+            }
+            ApiRequest::Approve(id) => self
+                .awaiting(&id)
+                .map(|about| vec![(EventKind::ActionApproved { id, by: by.clone() }, about)]),
+            ApiRequest::Reject(id) => self
+                .awaiting(&id)
+                .map(|about| vec![(EventKind::ActionRejected { id, by: by.clone() }, about)]),
+            ApiRequest::Pause => of_site(EventKind::Paused { by: by.clone() }),
+            ApiRequest::Unpause => {
+                let closed = self.cluster.incident.map(|_| EventKind::IncidentClosed);
+                Ok(closed
+                    .into_iter()
+                    .chain([EventKind::Unpaused { by: by.clone() }])
+                    .map(|what| (what, None))
+                    .collect())
+            }
+        }
+    }
+
+    fn node(&self, name: &NodeName) -> Result<&Node, Refused> {
+        self.cluster.nodes.get(name).ok_or_else(|| {
+            (Refusal::NotFound, format!("there is no node {name}; `relume status` lists them"))
+        })
+    }
+
+    fn awaiting(&self, id: &ActionId) -> Result<Option<JobRef>, Refused> {
+        let cause = || {
+            format!(
+                "no action {id} awaits approval; its cause may have passed, and `relume status` lists those that do"
+            )
+        };
+        match self.cluster.approvals.get(id).ok_or_else(|| (Refusal::NotFound, cause()))? {
+            Approval { is_granted: Some(false), .. } => {
+                Err((Refusal::Conflict, format!("{id} has been rejected")))
+            }
+            approval => Ok(approval.event.about.clone()),
+        }
+    }
+
+    fn job(&self, caller: &Caller, wanted: &str) -> Result<&Job, Refused> {
+        let is_own = |job: &&Job| caller.uid.is_some_and(|uid| job.about.job_id.belongs_to(uid));
+        let mut found = self.cluster.jobs_called(wanted);
+        let preferences: [&dyn Fn(&&Job) -> bool; 2] =
+            [&|job| job.outcome().is_none(), &|job| caller.is_operator || is_own(job)];
+        for is_preferred in preferences {
+            if found.iter().any(is_preferred) {
+                found.retain(is_preferred);
+            }
+        }
+        match found[..] {
+            [] => Err((Refusal::NotFound, format!("there is no job {wanted:?}; `relume status` lists them"))),
+            [job, ..] if !caller.is_operator && !is_own(&job) => {
+                Err((Refusal::Forbidden, format!("job {wanted:?} belongs to another user")))
+            }
+            [job, ..] if job.outcome().is_some() => {
+                Err((Refusal::Conflict, format!("job {wanted:?} has finished")))
+            }
+            [job] if job.has_run && !job.allows.has(Capability::Requests) => Err((
+                Refusal::Conflict,
+                format!(
+                    "job {wanted:?} runs under an earlier relume, which takes no requests; signal its `relume run`"
+                ),
+            )),
+            [job] => Ok(job),
+            _ => {
+                let ids: Vec<_> = found.iter().take(5).map(|job| job.about.job_id.as_str()).collect();
+                Err((
+                    Refusal::Conflict,
+                    format!(
+                        "{} jobs are called {wanted:?}; give an id, such as {}",
+                        found.len(),
+                        ids.join(" or ")
+                    ),
+                ))
+            }
+        }
+    }
+
+    fn submit(&self, caller: &Caller, job: NewJob, random: u64) -> Result<Events, Refused> {
+        let uid = job.uid.or(caller.uid).unwrap_or(job.caller_uid);
+        let text = json_line(&job.submission);
+        let folder = job.submission.path.parent().filter(|folder| folder.is_absolute());
+        let home = format!("{uid}-{:016x}", stable_hash(format!("{folder:?} {}", job.name).as_bytes()));
+        let refusal = if !caller.is_operator && Some(uid) != caller.uid {
+            (Refusal::Forbidden, "only an operator may submit a job as another user".into())
+        } else if !caller.is_operator && job.terms.priority == Priority::High {
+            (Refusal::Forbidden, "high priority takes an operator's token".into())
+        } else if uid == 0 && !self.allow_root_jobs {
+            (
+                Refusal::Forbidden,
+                "this site runs no job as root; submit it with --user, or set allow_root_jobs".into(),
+            )
+        } else if text.len() > submission::MAX_BYTES {
+            (
+                Refusal::Invalid,
+                "the job file and the environment together are larger than the limit of 512 KiB".into(),
+            )
+        } else if folder.is_none() || job.slots == 0 || !(1..=MAX_NAME_BYTES).contains(&job.name.len()) {
+            (
+                Refusal::Invalid,
+                format!("a job needs an absolute path, a slot, and a name of 1 to {MAX_NAME_BYTES} bytes"),
+            )
+        } else if let Some(twin) = self.cluster.job_in(&home) {
+            (
+                Refusal::Conflict,
+                format!(
+                    "this job is there already as {twin}; cancel that, or give this one its own name and checkpoints"
+                ),
+            )
+        } else if self.cluster.unfinished_submissions() >= MAX_JOBS {
+            (Refusal::Unavailable, format!("the site has its limit of {MAX_JOBS} unfinished jobs"))
+        } else {
+            let job_id = JobId::new(uid, random);
+            let submitted = Submitted {
+                uid,
+                slots: job.slots,
+                allows: job.allows,
+                home,
+                terms: job.terms,
+                sealed: (self.encrypt)(&job_id, text),
+            };
+            return Ok(vec![(
+                EventKind::JobSubmitted(submitted),
+                Some(JobRef { job: job.name, job_id, attempt: 1 }),
+            )]);
+        };
+        Err(refusal)
+    }
+}

@@ -1,0 +1,370 @@
+//! The state of jobs, findings, nodes and guards, as a fold over a journal. Every collector folds the same entries in
+//! the same order, and so agrees on which of them count.
+
+mod alerts;
+mod job;
+mod nodes;
+mod predictors;
+mod work;
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+
+use jiff::Timestamp;
+use relume_protocol::event::{Action, ActionKind, Actor, Entry, Event, EventKind, Finding, JobRef, Reason};
+use relume_protocol::frame::Skipped;
+use relume_protocol::id::{ActionId, FindingId, JobId, NodeName};
+
+pub use alerts::{Alerts, Firing};
+pub use job::{Job, JobState, Placement};
+pub use nodes::{Node, Nodes};
+pub use predictors::{Predictors, Prospects, unix_seconds};
+pub use work::{Balance, Work};
+
+/// How many finished jobs, closed findings, answers and actions are remembered. The journal has them all.
+const REMEMBERED: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub about: JobRef,
+    pub action: Action,
+    pub force: bool,
+}
+
+/// An action that was withheld for an operator. It lapses with its cause.
+#[derive(Clone, Debug)]
+pub struct Approval {
+    /// Its `action_withheld`.
+    pub event: Event,
+    pub action: Action,
+    pub is_granted: Option<bool>,
+}
+
+#[derive(Debug, Default)]
+pub struct ClusterState {
+    pub jobs: BTreeMap<JobId, Job>,
+    /// The `finding_opened` event of each open finding.
+    pub findings: BTreeMap<FindingId, Event>,
+    pub nodes: Nodes,
+    pub alerts: Alerts,
+    pub predictors: Predictors,
+    /// Of all jobs that there have been.
+    pub balance: Balance,
+    pub term: u64,
+    /// The collector whose term it is.
+    pub controller: Option<String>,
+    /// Those that the controller has not answered.
+    pub requests: BTreeMap<ActionId, Request>,
+    pub approvals: BTreeMap<ActionId, Approval>,
+    pub is_paused: bool,
+    pub is_breaker_open: bool,
+    /// When the open one began.
+    pub incident: Option<Timestamp>,
+    /// When each automatic action that the breaker counts was started, since its last reset.
+    pub counted_actions: VecDeque<Timestamp>,
+    /// The unfinished job in each home.
+    homes: HashMap<String, JobId>,
+    /// The running job in each Slurm job, by the id of its processes on other nodes.
+    wrappers: HashMap<JobId, JobId>,
+    submissions: u64,
+    answers: VecDeque<(ActionId, Event)>,
+    closed_findings: VecDeque<FindingId>,
+    closed_finding_set: HashSet<FindingId>,
+    finished: VecDeque<JobId>,
+    /// The last sequence number of each writer.
+    sequences: HashMap<String, u64>,
+}
+
+/// Returns what it has pushed out.
+fn remember<T>(list: &mut VecDeque<T>, item: T) -> Option<T> {
+    list.push_back(item);
+    if list.len() > REMEMBERED { list.pop_front() } else { None }
+}
+
+/// Whether the breaker counts it. A checkpoint disturbs nothing, and nor does restarting a job whose runner is known to be
+/// gone, or making way with one that allows it: any user can bring those about.
+pub fn is_counted(action: &Action) -> bool {
+    action.actor == Actor::Controller
+        && action.action != ActionKind::Checkpoint
+        && !matches!(action.reason, Reason::RunnerLost | Reason::GivingWay)
+}
+
+impl ClusterState {
+    /// The job with this id, or else those with this name.
+    pub fn jobs_called(&self, wanted: &str) -> Vec<&Job> {
+        let by_id = wanted.parse().ok().and_then(|id: JobId| self.jobs.get(&id));
+        by_id.map_or_else(
+            || self.jobs.values().filter(|job| job.about.job == wanted).collect(),
+            |job| vec![job],
+        )
+    }
+
+    /// Each with the job that it is about.
+    pub fn open_findings(&self) -> impl Iterator<Item = (&Finding, Option<&JobRef>)> {
+        self.findings.values().filter_map(|event| match &event.what {
+            EventKind::FindingOpened(finding) => Some((finding, event.about.as_ref())),
+            _ => None,
+        })
+    }
+
+    /// With those that are reserved for a move.
+    pub fn slots_used(&self) -> HashMap<&NodeName, u32> {
+        let mut used = HashMap::new();
+        for job in self.jobs.values() {
+            let reserved = job.departing().and_then(|action| action.to.as_ref());
+            for node in job.live_placement().map(|placement| &placement.node).into_iter().chain(reserved) {
+                *used.entry(node).or_default() += job.slots();
+            }
+        }
+        used
+    }
+
+    /// An entry that was seen before, that an even later one of its writer overtook, or that comes from a term or a
+    /// placement that is over changes nothing.
+    pub fn apply(&mut self, entry: &Entry) -> Result<(), Skipped> {
+        let last = self.sequences.entry(entry.origin.clone()).or_default();
+        match entry.sequence.cmp(last) {
+            std::cmp::Ordering::Less => return Err(Skipped::OutOfOrder),
+            std::cmp::Ordering::Equal => return Err(Skipped::Repeated),
+            std::cmp::Ordering::Greater => *last = entry.sequence,
+        }
+        if self.is_superseded(entry) {
+            return Err(Skipped::Superseded);
+        } else if self.says_nothing_new(entry) {
+            return Err(Skipped::Repeated);
+        }
+        if self.is_of_current_placement(entry) {
+            self.apply_to_site(entry);
+            self.predictors.apply_to_nodes(&entry.event, &self.nodes);
+            self.nodes.apply(entry);
+            if let Some(about) = &entry.event.about {
+                self.apply_to_job(entry, about);
+            }
+        } else if let (EventKind::AttemptStarted { .. }, Some(about)) =
+            (&entry.event.what, &entry.event.about)
+            && let Some(job) = self.jobs.get_mut(&about.job_id)
+        {
+            job.has_run = true;
+        }
+        Ok(())
+    }
+
+    pub fn has_read(&self, entry: &Entry) -> bool {
+        self.sequences.get(&entry.origin).is_some_and(|&last| last >= entry.sequence)
+    }
+
+    /// The `action_started` or `action_withheld` of a recent request.
+    pub fn answer_to(&self, request: &ActionId) -> Option<&Event> {
+        self.answers.iter().rev().find(|(id, _)| id == request).map(|(_, event)| event)
+    }
+
+    pub fn unfinished_submissions(&self) -> usize {
+        self.homes.len()
+    }
+
+    pub fn job_in(&self, home: &str) -> Option<&JobId> {
+        self.homes.get(home)
+    }
+
+    /// The job whose runner is on another node of the same Slurm job.
+    pub fn wrapper_of(&self, unwrapped: &JobId) -> Option<&Job> {
+        self.jobs.get(self.wrappers.get(unwrapped)?)
+    }
+
+    pub fn running_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Job> {
+        self.jobs.values().filter(move |job| job.is_running() && job.node.as_ref() == Some(node))
+    }
+
+    fn job_of(&self, entry: &Entry) -> Option<&Job> {
+        self.jobs.get(&entry.event.about.as_ref()?.job_id)
+    }
+
+    /// False for the word of a runner that no longer has the job. That is kept in the journal, and moves nothing.
+    pub fn is_of_current_placement(&self, entry: &Entry) -> bool {
+        match self.job_of(entry) {
+            _ if !entry.is_from_runner() => true,
+            Some(job) if job.submitted.is_some() => {
+                job.live_placement().is_some_and(|it| Some(it.number) == entry.in_placement)
+            }
+            _ => entry.in_placement.is_none(),
+        }
+    }
+
+    fn is_superseded(&self, entry: &Entry) -> bool {
+        let job = self.job_of(entry);
+        let is_answered =
+            |action: &Action| action.reason == Reason::Requested && !self.requests.contains_key(&action.id);
+        match &entry.event.what {
+            EventKind::ControllerElected { term, .. } => *term <= self.term,
+            _ if entry.in_term.is_some_and(|term| term != self.term) => true,
+            EventKind::ActionStarted(action) if entry.in_term.is_some() && is_answered(action) => true,
+            EventKind::ActionWithheld(action) if action.reason == Reason::Expired => {
+                !self.requests.contains_key(&action.id)
+            }
+            EventKind::ActionStarted(_)
+            | EventKind::JobPlaced { .. }
+            | EventKind::JobFinished { .. }
+            | EventKind::IntervalChosen(_)
+            | EventKind::EndForecast { .. }
+            | EventKind::DeadlineAtRisk { .. }
+                if entry.in_term.is_some() =>
+            {
+                job.is_some_and(|job| job.outcome().is_some())
+            }
+            EventKind::JobFinished { .. } => !self.is_of_current_placement(entry),
+            EventKind::PlacementEnded { placement, .. } if !entry.is_from_runner() => {
+                job.and_then(Job::live_placement).is_none_or(|live| live.number != *placement)
+            }
+            _ => false,
+        }
+    }
+
+    /// Collectors that read the same frames again, or that have not yet read their own entry back, say things twice.
+    fn says_nothing_new(&self, entry: &Entry) -> bool {
+        match &entry.event.what {
+            // Journals without terms had one writer of these, and stay as they are.
+            _ if self.term == 0 && entry.origin.starts_with("collector/") => false,
+            EventKind::FindingOpened(finding) => {
+                self.findings.contains_key(&finding.id) || self.closed_finding_set.contains(&finding.id)
+            }
+            EventKind::FindingClosed(finding) => !self.findings.contains_key(&finding.id),
+            EventKind::AlertReceived(alert) => self.alerts.has_seen(&alert.id),
+            EventKind::AlertResolved { id } => !self.alerts.pending.contains_key(id),
+            EventKind::NodeJoined { node } => self.nodes.get(node).is_some_and(|node| !node.is_lost),
+            EventKind::BreakerOpened { .. } => self.is_breaker_open,
+            EventKind::IncidentOpened { .. } => self.incident.is_some(),
+            EventKind::JobSubmitted(submitted) => self.homes.contains_key(&submitted.home),
+            _ => false,
+        }
+    }
+
+    fn apply_to_site(&mut self, entry: &Entry) {
+        let event = &entry.event;
+        match &event.what {
+            EventKind::FindingOpened(finding) => {
+                drop(self.findings.insert(finding.id.clone(), event.clone()))
+            }
+            EventKind::FindingClosed(finding) => {
+                self.findings.remove(&finding.id);
+                self.approvals.retain(|_, approval| approval.action.finding.as_ref() != Some(&finding.id));
+                self.closed_finding_set.insert(finding.id.clone());
+                remember(&mut self.closed_findings, finding.id.clone())
+                    .map(|oldest| self.closed_finding_set.remove(&oldest));
+            }
+            EventKind::AlertReceived(alert) => {
+                let jobs = match &event.about {
+                    _ if alert.action == ActionKind::Drain => Vec::new(),
+                    Some(about) => vec![about.clone()],
+                    None => self.running_on(&alert.node).map(|job| job.about.clone()).collect(),
+                };
+                let is_of_node = event.about.is_none();
+                self.alerts.receive(Firing { alert: alert.clone(), received: event.time, jobs, is_of_node });
+            }
+            EventKind::AlertResolved { id } => {
+                self.alerts.pending.remove(id);
+                self.approvals.retain(|_, approval| approval.action.alert.as_ref() != Some(id));
+            }
+            EventKind::ControllerElected { term, collector } => {
+                self.term = *term;
+                self.controller = Some(collector.clone());
+            }
+            EventKind::Paused { .. } => self.is_paused = true,
+            EventKind::Unpaused { .. } if self.is_breaker_open => {
+                self.is_paused = false;
+                self.is_breaker_open = false;
+                self.counted_actions.clear();
+            }
+            EventKind::Unpaused { .. } => self.is_paused = false,
+            EventKind::BreakerOpened { .. } => self.is_breaker_open = true,
+            EventKind::IncidentOpened { .. } => self.incident = Some(event.time),
+            EventKind::IncidentClosed => self.incident = None,
+            EventKind::ActionRequested { action, force } => {
+                let request =
+                    event.about.clone().map(|about| Request { about, action: action.clone(), force: *force });
+                self.requests.extend(request.map(|request| (action.id.clone(), request)));
+            }
+            EventKind::ActionApproved { id, .. } | EventKind::ActionRejected { id, .. } => {
+                if let Some(approval) = self.approvals.get_mut(id) {
+                    approval.is_granted = Some(matches!(event.what, EventKind::ActionApproved { .. }));
+                }
+            }
+            EventKind::ActionStarted(action) | EventKind::ActionWithheld(action)
+                if !entry.is_from_runner() =>
+            {
+                self.decided(event, action)
+            }
+            // A node that is back may still have the job.
+            EventKind::NodeJoined { node } => {
+                self.approvals.retain(|_, it| it.action.node != *node || !it.action.is_takeover())
+            }
+            EventKind::AttemptStarted { .. }
+            | EventKind::JobPlaced { .. }
+            | EventKind::JobFinished { .. } => {
+                let job_of = |event: &Event| event.about.as_ref().map(|about| about.job_id.clone());
+                self.approvals.retain(|_, approval| job_of(&approval.event) != job_of(event));
+            }
+            _ => {}
+        }
+    }
+
+    fn decided(&mut self, event: &Event, action: &Action) {
+        if self.requests.remove(&action.id).is_some() {
+            remember(&mut self.answers, (action.id.clone(), event.clone()));
+        }
+        self.approvals.remove(&action.id);
+        if matches!(event.what, EventKind::ActionStarted(_)) {
+            self.alerts.answer(action, event.about.as_ref());
+        }
+        match event.what {
+            EventKind::ActionStarted(_) if is_counted(action) => {
+                self.counted_actions.push_back(event.time);
+                let hour_ago = event.time - std::time::Duration::from_secs(3600);
+                while self.counted_actions.pop_front_if(|time| *time < hour_ago).is_some() {}
+            }
+            EventKind::ActionWithheld(_) if action.reason == Reason::ApprovalRequired => {
+                self.approvals.insert(
+                    action.id.clone(),
+                    Approval { event: event.clone(), action: action.clone(), is_granted: None },
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn apply_to_job(&mut self, entry: &Entry, about: &JobRef) {
+        if matches!(entry.event.what, EventKind::FindingOpened(_) | EventKind::FindingClosed(_)) {
+            return;
+        }
+        let job = self.jobs.entry(about.job_id.clone()).or_insert_with(|| Job::new(about.clone()));
+        let was = if job.is_running() { job.unwrapped_id() } else { None };
+        job.apply(entry, about);
+        if let Some(id) = &was {
+            self.wrappers.remove(id);
+        }
+        if job.is_running()
+            && let Some(id) = job.unwrapped_id()
+        {
+            self.wrappers.insert(id, about.job_id.clone());
+        }
+        self.balance.add(job.work.apply(&entry.event));
+        self.predictors.apply_to_job(&entry.event, job);
+        match (&entry.event.what, &mut job.submitted) {
+            (EventKind::JobSubmitted(submitted), _) => {
+                self.submissions += 1;
+                job.queue_position = self.submissions;
+                self.homes.insert(submitted.home.clone(), about.job_id.clone());
+            }
+            (EventKind::JobFinished { .. }, submitted) => {
+                if let Some(submitted) = submitted {
+                    self.homes.remove(&submitted.home);
+                    submitted.sealed = String::new();
+                }
+                if let Some(oldest) = remember(&mut self.finished, about.job_id.clone())
+                    && self.jobs.get(&oldest).is_some_and(|job| job.outcome().is_some())
+                {
+                    self.jobs.remove(&oldest);
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The room that the nodes have, and which node suits a job best.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use relume_protocol::event::FindingKind;
+use relume_protocol::health::Hosts;
+use relume_protocol::id::NodeName;
+
+use super::context::{Context, Now};
+use crate::cluster::Job;
+
+/// A node that could not start a job is not asked again for this long.
+const SHUN_FOR: Duration = Duration::from_secs(15);
+/// A job that is short of CPU gains nothing on a node that is busier than this.
+const QUIET_SHARE: f64 = 0.75;
+
+pub struct NodeCapacity {
+    /// Its index in [`Capacity::nodes`].
+    pub number: usize,
+    pub node: NodeName,
+    pub hosts: Hosts,
+    slots: u32,
+    used: u32,
+    has_gpu_fault: bool,
+    is_on_probation: bool,
+    findings: usize,
+    cpu_busy_share: Option<f64>,
+}
+
+impl NodeCapacity {
+    pub fn free(&self) -> u32 {
+        self.slots.saturating_sub(self.used)
+    }
+}
+
+/// The nodes that take jobs, as they were last counted, less the slots that have been given away since.
+#[derive(Default)]
+pub struct Capacity {
+    pub nodes: Vec<NodeCapacity>,
+}
+
+impl Capacity {
+    pub fn count(&mut self, &Context { cluster, liveness, rules, now, .. }: &Context) {
+        let used = cluster.slots_used();
+        let mut findings: HashMap<&NodeName, usize> = HashMap::new();
+        let mut kinds = HashSet::new();
+        for (finding, _) in cluster.open_findings() {
+            *findings.entry(&finding.node).or_default() += 1;
+            kinds.insert((&finding.node, finding.kind));
+        }
+        let open = cluster.nodes.iter().filter(|&(name, node)| {
+            !node.is_lost && node.drain.is_none() && !kinds.contains(&(name, FindingKind::NodeLagging))
+        });
+        let reporting =
+            open.filter_map(|(name, node)| Some((name, node, liveness.report(now.monotonic, name)?)));
+        let nodes = reporting.enumerate().map(|(number, (name, node, report))| NodeCapacity {
+            number,
+            node: name.clone(),
+            hosts: report.hosts,
+            slots: report.slots,
+            used: used.get(name).copied().unwrap_or(0),
+            has_gpu_fault: kinds.contains(&(name, FindingKind::GpuFault)),
+            is_on_probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
+            findings: findings.get(name).copied().unwrap_or(0),
+            cpu_busy_share: liveness.summary(now.monotonic, name).and_then(|it| it.load.cpu_busy_share),
+        });
+        self.nodes = nodes.collect();
+    }
+
+    pub fn reserve(&mut self, job: &Job, node: &NodeName) {
+        if let Some(capacity) = self.nodes.iter_mut().find(|capacity| capacity.node == *node) {
+            capacity.used += job.slots();
+        }
+    }
+
+    /// The nodes that could run the job if they were empty.
+    fn hosts_of(&self, job: &Job) -> impl Iterator<Item = &NodeCapacity> {
+        let (uid, slots) = (job.submitted.as_ref().map(|submitted| submitted.uid), job.slots());
+        self.nodes.iter().filter(move |it| it.slots >= slots && uid.is_some_and(|uid| it.hosts.includes(uid)))
+    }
+
+    /// The healthiest of the nodes that have room and are wanted.
+    pub fn choose<'a>(
+        &'a self,
+        now: Now,
+        job: &'a Job,
+        is_wanted: impl Fn(&NodeCapacity) -> bool,
+    ) -> Option<&'a NodeCapacity> {
+        let refused_at = |it: &NodeCapacity| {
+            job.refusals.iter().rfind(|placement| placement.node == it.node).map(|placement| placement.time)
+        };
+        let reserved = job.departing().and_then(|action| action.to.as_ref());
+        let has_room = |it: &NodeCapacity| {
+            it.used + if reserved == Some(&it.node) { 0 } else { job.slots() } <= it.slots
+        };
+        let free = self.hosts_of(job).filter(|it| {
+            has_room(it) && is_wanted(it) && refused_at(it).is_none_or(|at| !now.is_within(SHUN_FOR, at))
+        });
+        let busy_tenths = |it: &NodeCapacity| (10.0 * it.cpu_busy_share.unwrap_or(0.0)) as u32;
+        let is_last = |it: &NodeCapacity| job.node.as_ref() == Some(&it.node);
+        free.min_by_key(|&it| {
+            (
+                reserved != Some(&it.node),
+                refused_at(it),
+                it.has_gpu_fault,
+                is_last(it),
+                it.is_on_probation,
+                it.findings,
+                100 * it.used / it.slots.max(1),
+                busy_tenths(it),
+            )
+        })
+    }
+
+    pub fn choose_node(
+        &self,
+        now: Now,
+        job: &Job,
+        is_wanted: impl Fn(&NodeCapacity) -> bool,
+    ) -> Option<NodeName> {
+        self.choose(now, job, is_wanted).map(|capacity| capacity.node.clone())
+    }
+
+    /// The job's own node serves if that is up and no other is free.
+    pub fn best_node(&self, now: Now, job: &Job) -> Option<NodeName> {
+        let own = job.live_placement().map(|placement| &placement.node);
+        self.choose_node(now, job, |_| true)
+            .or_else(|| self.hosts_of(job).find(|it| Some(&it.node) == own).map(|it| it.node.clone()))
+    }
+
+    /// For a job that leaves a failing GPU.
+    pub fn sounder_node(&self, now: Now, job: &Job) -> Option<NodeName> {
+        self.choose_node(now, job, |it| job.node.as_ref() != Some(&it.node) && !it.has_gpu_fault)
+    }
+
+    /// For a job that could stay where it is.
+    pub fn quieter_node(&self, now: Now, job: &Job) -> Option<NodeName> {
+        self.choose_node(now, job, |it| {
+            job.node.as_ref() != Some(&it.node)
+                && !it.is_on_probation
+                && !it.has_gpu_fault
+                && it.cpu_busy_share.is_some_and(|share| share < QUIET_SHARE)
+        })
+    }
+}

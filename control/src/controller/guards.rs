@@ -1,0 +1,154 @@
+//! Reasons to withhold an action. A guard is one function and one line in a list.
+
+use relume_analytics::diagnoser::{Assessment, HARMFUL_SHARE, Harm, Symptom};
+use relume_protocol::config::{Guards, Mode};
+use relume_protocol::event::{Action, ActionKind, Allows, Reason, Refusal};
+use relume_protocol::units::span;
+
+use super::context::Now;
+use crate::cluster::{ClusterState, Job, is_counted};
+
+/// A job's end counts as before its limit only with this margin.
+const END_MARGIN: f64 = 1.25;
+/// A job that has had to move this often within one cooldown may be what brings its nodes down.
+const TAKEOVERS_IN_COOLDOWN: usize = 3;
+
+pub const CANNOT_MOVE: &str =
+    "only a job from `relume submit`, or a batch job with [slurm] requeue, can move";
+
+pub struct Case<'a> {
+    pub action: &'a Action,
+    pub job: Option<&'a Job>,
+    pub evidence: Option<(&'a Symptom, &'a Assessment)>,
+    pub cluster: &'a ClusterState,
+    /// For this kind of action.
+    pub mode: Mode,
+    pub limits: &'a Guards,
+    pub actions_this_hour: usize,
+    /// The action is for a hang or an alert, and many jobs hang.
+    pub is_incident: bool,
+    pub is_approved: bool,
+    pub now: Now,
+}
+
+type Objection = Option<(Refusal, String)>;
+type Guard = fn(&Case) -> Objection;
+
+/// Whether the action can be done, and is of use.
+const SENSE: &[Guard] = &[pays, is_declared, has_somewhere_to_go];
+/// Whether the controller may do it by itself. The mode comes last, so that what it withholds is what would otherwise
+/// have been done.
+const CAUTION: &[Guard] = &[cooldown, flapping, incident, paused, drain_limit, breaker, mode];
+
+pub fn objection(case: &Case) -> Objection {
+    let is_a_persons = case.is_approved || case.action.actor.is_person();
+    SENSE.iter().chain(if is_a_persons { &[] } else { CAUTION }).find_map(|guard| guard(case))
+}
+
+fn but(case: &Case, refusal: Refusal, why: &str) -> (Refusal, String) {
+    (refusal, format!("{}, but {why}", case.action.detail))
+}
+
+fn pays(case: &Case) -> Objection {
+    let (symptom, job) = case.evidence?;
+    match (symptom.harm, job.time_to_end) {
+        (Harm::NearingLimit { time_left, .. }, Some(to_end)) if to_end.mul_f64(END_MARGIN) < time_left => {
+            Some((
+                Refusal::EndsBeforeLimit,
+                format!("it ends in {}, and has memory for {}", span(to_end), span(time_left)),
+            ))
+        }
+        (Harm::Waiting { share } | Harm::Hindered { share, .. }, _) if share < HARMFUL_SHARE => {
+            Some((Refusal::NotWorthIt, format!("{}, which is not worth a save", case.action.detail)))
+        }
+        _ => None,
+    }
+}
+
+/// What the job's own settings rule out.
+pub fn undeclared(action: &Action, allows: Allows) -> Objection {
+    let (reason, detail) = match (action.action, action.save_within_ms) {
+        (ActionKind::Checkpoint, _) if !allows.checkpoint => {
+            (Refusal::NoRequest, "the job cannot be asked to save and carry on")
+        }
+        (ActionKind::Restart | ActionKind::Migrate, Some(_)) if !allows.resume => {
+            (Refusal::NoCheckpoint, "the job has no checkpoints, so it would lose all its work")
+        }
+        (ActionKind::Restart | ActionKind::Migrate, None) if !allows.restart => {
+            (Refusal::NotRestartable, "the job's settings allow no restart")
+        }
+        _ => return None,
+    };
+    Some((reason, detail.to_owned()))
+}
+
+fn is_declared(case: &Case) -> Objection {
+    undeclared(case.action, case.job?.allows)
+}
+
+fn has_somewhere_to_go(case: &Case) -> Objection {
+    if case.action.action == ActionKind::Migrate && !case.job?.can_move() {
+        return Some(but(case, Refusal::NotSubmitted, CANNOT_MOVE));
+    }
+    let must_move = (case.action.action == ActionKind::Migrate && case.action.reason != Reason::GivingWay)
+        || matches!(case.action.reason, Reason::NodeLost | Reason::RunnerLost);
+    (must_move && !case.action.is_move())
+        .then(|| but(case, Refusal::NoFreeNode, "no node that would serve is free"))
+}
+
+fn cooldown(case: &Case) -> Objection {
+    let recent =
+        case.job?.moves.iter().filter(|&&time| case.now.is_within(case.limits.cooldown, time)).count();
+    let allowed = if case.action.is_takeover() { TAKEOVERS_IN_COOLDOWN } else { 1 };
+    let why = format!(
+        "it has moved {} in the last {}",
+        if recent == 1 { "once".into() } else { format!("{recent} times") },
+        span(case.limits.cooldown)
+    );
+    (case.action.is_move() && recent >= allowed).then(|| but(case, Refusal::Cooldown, &why))
+}
+
+/// A restart makes a job's own series blink, which would fire the same rule anew.
+fn flapping(case: &Case) -> Objection {
+    let is_recent = case.now.is_within(case.limits.cooldown, case.job?.alert_restart?);
+    let why = format!("an alert has restarted it in the last {}", span(case.limits.cooldown));
+    (is_recent && case.action.alert.is_some() && case.action.action == ActionKind::Restart)
+        .then(|| but(case, Refusal::Cooldown, &why))
+}
+
+/// The runner holds its own restart on this reason, so a site that only observes does not give it.
+fn incident(case: &Case) -> Objection {
+    (case.is_incident && case.mode != Mode::Observe).then(|| {
+        but(case, Refusal::Incident, "many jobs have stalled at once, which points to storage or the network")
+    })
+}
+
+fn paused(case: &Case) -> Objection {
+    (case.cluster.is_paused && case.mode == Mode::Auto)
+        .then(|| but(case, Refusal::Paused, "automatic actions are paused"))
+}
+
+fn drain_limit(case: &Case) -> Objection {
+    let drained = || case.cluster.nodes.iter().filter(|(_, node)| node.drain.is_some()).count();
+    (case.action.action == ActionKind::Drain && drained() >= case.limits.max_drained_nodes)
+        .then(|| but(case, Refusal::DrainLimit, "guards.max_drained_nodes are drained already"))
+}
+
+fn breaker(case: &Case) -> Objection {
+    let is_open = case.cluster.is_breaker_open || case.actions_this_hour >= case.limits.max_actions_per_hour;
+    (is_open && is_counted(case.action) && case.mode == Mode::Auto)
+        .then(|| but(case, Refusal::BreakerOpen, "the breaker is open; `relume unpause` resets it"))
+}
+
+fn mode(case: &Case) -> Objection {
+    Some(match case.mode {
+        _ if case.job.is_some_and(|job| !job.allows.actions) => {
+            but(case, Refusal::ObserveMode, "the job runs under --observe")
+        }
+        Mode::Observe => but(case, Refusal::ObserveMode, "the site only observes"),
+        Mode::Approve => {
+            but(case, Refusal::ApprovalRequired, &format!("it awaits `relume approve {}`", case.action.id))
+        }
+        Mode::Auto => return None,
+    })
+}

@@ -1,0 +1,183 @@
+//! What has lately been heard of each node and runner. None of it is durable, and all of it grows stale.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use relume_analytics::diagnoser::Assessment;
+use relume_protocol::command::Expiry;
+use relume_protocol::health::{NodeReport, REPORT_EVERY};
+use relume_protocol::id::{JobId, NodeName};
+
+use crate::health::Summary;
+use crate::pace::Pace;
+
+/// A report, or a read of a heartbeat, speaks for this long.
+const FRESH_FOR: Duration = Duration::from_secs(3);
+/// A runner beats every second.
+const STOPPED_AFTER: Duration = Duration::from_secs(6);
+/// An order is void this long after the report or sample that it rests on.
+pub const ORDER_LIFE: Duration = Duration::from_secs(20);
+
+/// `None` where the store has no heartbeat of that placement.
+pub type Heartbeat = Option<u64>;
+
+#[derive(Default)]
+struct Heard {
+    at: Duration,
+    /// The last live one.
+    report: Option<(NodeReport, Duration)>,
+    summary: Option<(Summary, Duration)>,
+    /// The run of its agent that reported last, and the one before.
+    runs: [u64; 2],
+    /// When the earlier one last reported after the later, which only a second agent of that name does.
+    twin_at: Option<Duration>,
+    report_pace: Pace,
+    summary_pace: Pace,
+}
+
+struct Pulse {
+    value: Heartbeat,
+    unchanged_since: Duration,
+    read_at: Duration,
+}
+
+#[derive(Default)]
+pub struct Liveness {
+    nodes: BTreeMap<NodeName, Heard>,
+    pulses: HashMap<(JobId, u32), Pulse>,
+    /// The latest unbroken stretch in which live messages came from some node.
+    flow: Option<(Duration, Duration)>,
+}
+
+impl Liveness {
+    fn flows(&mut self, now: Duration) {
+        let since = self.flow.filter(|&(_, until)| now - until <= FRESH_FOR).map_or(now, |(since, _)| since);
+        self.flow = Some((since, now));
+    }
+
+    pub(super) fn take_report(&mut self, now: Duration, report: NodeReport) {
+        let heard = self.nodes.entry(report.node.clone()).or_default();
+        heard.at = now;
+        if report.made.agent_run != heard.runs[0] {
+            heard.twin_at = heard.twin_at.max((report.made.agent_run == heard.runs[1]).then_some(now));
+            heard.runs = [report.made.agent_run, heard.runs[0]];
+        }
+        if heard.report_pace.is_live(report.made.agent_run, report.made.monotonic, REPORT_EVERY / 2, now) {
+            heard.report = Some((report, now));
+            self.flows(now);
+        }
+    }
+
+    /// A summary is live only if it was not held up on its way here either.
+    pub(super) fn take_summary(&mut self, now: Duration, mut summary: Summary) -> Summary {
+        let heard = self.nodes.entry(summary.node.clone()).or_default();
+        summary.is_live &=
+            heard.summary_pace.is_live(summary.made.agent_run, summary.made.monotonic, summary.interval, now);
+        heard.at = now;
+        heard.summary = Some((summary.clone(), now));
+        if summary.is_live {
+            self.flows(now);
+        }
+        summary
+    }
+
+    pub(super) fn take_heartbeat(&mut self, now: Duration, job: JobId, placement: u32, value: Heartbeat) {
+        let key = (job, placement);
+        let same =
+            self.pulses.get(&key).filter(|pulse| pulse.value == value && now - pulse.read_at <= FRESH_FOR);
+        let unchanged_since = same.map_or(now, |pulse| pulse.unchanged_since);
+        self.pulses.insert(key, Pulse { value, unchanged_since, read_at: now });
+    }
+
+    pub(super) fn forget(&mut self, now: Duration) {
+        self.pulses.retain(|_, pulse| now - pulse.read_at <= FRESH_FOR);
+    }
+
+    /// A runner that has started has a heartbeat. If none is found, this collector is looking in the wrong place.
+    pub(super) fn has_stopped_beating(
+        &self,
+        now: Duration,
+        job: &JobId,
+        placement: u32,
+        has_started: bool,
+    ) -> bool {
+        self.pulses.get(&(job.clone(), placement)).is_some_and(|pulse| {
+            (pulse.value.is_some() || !has_started)
+                && pulse.read_at - pulse.unchanged_since >= STOPPED_AFTER
+                && now - pulse.read_at <= FRESH_FOR
+        })
+    }
+
+    pub fn has_twin(&self, now: Duration, node: &NodeName) -> bool {
+        self.nodes
+            .get(node)
+            .and_then(|heard| heard.twin_at)
+            .is_some_and(|at| now.saturating_sub(at) <= FRESH_FOR)
+    }
+
+    /// Whether the runner's heartbeat was found when the store was last read for it. `None` if that was not lately.
+    pub fn finds_heartbeat(&self, job: &JobId, placement: u32) -> Option<bool> {
+        self.pulses.get(&(job.clone(), placement)).map(|pulse| pulse.value.is_some())
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes.keys()
+    }
+
+    /// However old.
+    pub fn last_report(&self, node: &NodeName) -> Option<&NodeReport> {
+        Some(&self.nodes.get(node)?.report.as_ref()?.0)
+    }
+
+    pub fn report(&self, now: Duration, node: &NodeName) -> Option<&NodeReport> {
+        let (report, at) = self.nodes.get(node)?.report.as_ref()?;
+        (now.saturating_sub(*at) <= FRESH_FOR).then_some(report)
+    }
+
+    pub fn summary(&self, now: Duration, node: &NodeName) -> Option<&Summary> {
+        let (summary, at) = self.nodes.get(node)?.summary.as_ref()?;
+        (now.saturating_sub(*at) <= 3 * summary.interval + Duration::from_secs(2)).then_some(summary)
+    }
+
+    /// Each job as each node last showed it.
+    pub fn assessments(&self, now: Duration) -> HashMap<(&JobId, &NodeName), &Assessment> {
+        let summaries = self.nodes().filter_map(|node| self.summary(now, node));
+        summaries
+            .flat_map(|summary| summary.jobs.iter().map(|job| ((&job.job.id, &summary.node), job)))
+            .collect()
+    }
+
+    pub(super) fn is_heard(&self, now: Duration, node: &NodeName) -> bool {
+        self.nodes.get(node).is_some_and(|heard| now - heard.at <= FRESH_FOR)
+    }
+
+    /// For how long, since `since`, live messages have been coming without a break.
+    pub(super) fn flow_after(&self, now: Duration, since: Duration) -> Duration {
+        let flow = self.flow.filter(|&(_, until)| now - until <= FRESH_FOR);
+        flow.map_or(Duration::ZERO, |(from, until)| until.saturating_sub(from.max(since)))
+    }
+
+    /// For how long the node has been silent while others were not. An outage of the bus is no node's silence.
+    pub fn silence(&self, now: Duration, node: &NodeName) -> Duration {
+        let heard = self.nodes.get(node);
+        // An agent that sends no reports is heard once in each of its intervals.
+        let usual = heard
+            .filter(|it| it.report.is_none())
+            .and_then(|it| it.summary.as_ref())
+            .map(|(summary, _)| 3 * summary.interval);
+        self.flow_after(now, heard.map_or(Duration::ZERO, |heard| heard.at))
+            .saturating_sub(usual.unwrap_or_default())
+    }
+
+    /// When an order that leaves now is void. `None` if the node's clock is not known just now.
+    pub(super) fn expiry(&self, now: Duration, node: &NodeName) -> Option<Expiry> {
+        let sampled =
+            || self.summary(now, node).filter(|summary| summary.is_live).map(|summary| summary.made);
+        let made = self.report(now, node).map(|report| report.made).or_else(sampled)?;
+        // Nanoseconds of our own clock make each of our repeats a message of its own, and no replay.
+        Some(Expiry {
+            monotonic: made.monotonic + ORDER_LIFE + Duration::from_nanos(now.as_nanos() as u64 % 999_983),
+            ..made
+        })
+    }
+}

@@ -1,0 +1,293 @@
+//! Decides on actions and placements. It is a pure state machine: time and input go in, and [`Effect`]s come out.
+//!
+//! Every collector has one, and all of them follow the journal and the nodes. The one that holds the leadership begins
+//! a term, and it alone decides. Its `policies` propose actions, the `guards` may withhold them, the tracker in `actions`
+//! follows them to their ends, and the `scheduler` gives jobs their nodes. Each works from what the [`ClusterState`] and
+//! the [`Liveness`] say now, so a successor carries on where its predecessor stopped.
+//!
+//! Invariants:
+//! - An order leaves only after its decision has come back from the journal in the same term, and has been stored.
+//! - Only live evidence leads to an action. Reading the journal rebuilds state and starts none.
+//! - A job has one action at a time, and each action has a deadline.
+
+mod actions;
+mod capacity;
+mod context;
+mod guards;
+mod liveness;
+mod policies;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use relume_protocol::event::{Entry, Event, EventKind};
+use relume_protocol::frame::Skipped;
+use relume_protocol::id::JobId;
+
+use crate::cluster::{ClusterState, Job};
+use crate::health::{Health, Summary};
+use actions::ActionTracker;
+use capacity::Capacity;
+use context::{Context, Output};
+pub use context::{Effect, Now, Rules};
+pub use liveness::{Heartbeat, Liveness};
+pub use policies::peers::SILENT_AFTER;
+use policies::{
+    Comparisons, Drains, FindingAges, Planner, Takeovers, alerts, findings, incidents, peers, requests,
+};
+use scheduler::Scheduler;
+
+/// How often the controller wants an [`Input::Tick`].
+pub const TICK: Duration = Duration::from_secs(1);
+/// A collector that has the leadership and not the term campaigns again after this long.
+const CAMPAIGN_EVERY: Duration = Duration::from_secs(3);
+
+/// Reconciling goes through every job, so on a large site one pass serves several events.
+const REST_PER_JOB: Duration = Duration::from_micros(10);
+const SHORTEST_REST: Duration = Duration::from_millis(5);
+
+#[derive(Debug)]
+pub enum Input {
+    /// The entry that [`Controller::restore`] has just accepted.
+    Recorded(Entry),
+    CaughtUp,
+    /// Whether this collector holds the journal's partition.
+    Leadership(bool),
+    /// Whether the local copy of the journal is taking entries.
+    Storing(bool),
+    Health(Health),
+    Heartbeat {
+        job: JobId,
+        placement: u32,
+        read: Heartbeat,
+    },
+    Tick,
+}
+
+/// The parts that decide. Each term begins with new ones.
+#[derive(Default)]
+struct Deciders {
+    actions: ActionTracker,
+    capacity: Capacity,
+    scheduler: Scheduler,
+    ages: FindingAges,
+    comparisons: Comparisons,
+    takeovers: Takeovers,
+    drains: Drains,
+    planner: Planner,
+}
+
+pub struct Controller {
+    pub cluster: ClusterState,
+    pub liveness: Liveness,
+    pub rules: Rules,
+    name: String,
+    output: Output,
+    /// The entry that was last restored came from a runner that no longer had its job.
+    is_last_stray: bool,
+    is_caught_up: bool,
+    has_leadership: bool,
+    is_storing: bool,
+    campaign_at: Duration,
+    /// The term that this collector leads.
+    term: Option<u64>,
+    reconciled_at: Duration,
+    /// See [`Context::is_repeat_due`].
+    is_repeat_due: bool,
+    deciders: Deciders,
+}
+
+impl Controller {
+    pub fn new(name: String, rules: Rules, random: u64) -> Self {
+        Self {
+            cluster: ClusterState::default(),
+            liveness: Liveness::default(),
+            rules,
+            name,
+            output: Output::new(random),
+            is_last_stray: false,
+            is_caught_up: false,
+            has_leadership: false,
+            is_storing: true,
+            campaign_at: Duration::ZERO,
+            term: None,
+            reconciled_at: Duration::ZERO,
+            is_repeat_due: false,
+            deciders: Deciders::default(),
+        }
+    }
+
+    pub fn is_leading(&self) -> bool {
+        self.term.is_some()
+    }
+
+    /// One collector speaks for the site, so that a sum over all of them counts nothing twice. Between terms it is the
+    /// last controller, as long as it hears the nodes, and so would hear of a successor.
+    pub fn speaks_for_site(&self, now: Now) -> bool {
+        let was_last =
+            self.is_caught_up && self.cluster.controller.as_ref().is_none_or(|name| *name == self.name);
+        self.is_leading() || (was_last && !self.liveness.flow_after(now.monotonic, Duration::ZERO).is_zero())
+    }
+
+    /// In how many seconds a queued job's reservation begins, if it has one.
+    pub fn start_in_s(&self, job: &Job) -> Option<f64> {
+        self.term?;
+        self.deciders.scheduler.start_in_s(job)
+    }
+
+    /// Folds in a journal entry. By itself that has no effect.
+    pub fn restore(&mut self, entry: &Entry) -> Result<(), Skipped> {
+        let is_own = self.output.origin.wrote(entry) && !self.cluster.has_read(entry);
+        self.is_last_stray = !self.cluster.is_of_current_placement(entry);
+        let applied = self.cluster.apply(entry);
+        self.output.unread.take_if(|last| is_own && *last == entry.sequence);
+        if let (true, Err(_), EventKind::ActionStarted(action)) = (is_own, applied, &entry.event.what) {
+            self.deciders.actions.discard(&action.id);
+        }
+        self.term.take_if(|term| *term != self.cluster.term);
+        applied
+    }
+
+    pub fn step(&mut self, now: Now, input: Input) -> Vec<Effect> {
+        match input {
+            Input::CaughtUp => self.is_caught_up = true,
+            Input::Leadership(has_leadership) => {
+                self.has_leadership = has_leadership;
+                if !has_leadership {
+                    self.term = None;
+                }
+            }
+            Input::Storing(is_storing) => self.is_storing = is_storing,
+            Input::Recorded(entry) => self.recorded(now, &entry),
+            Input::Health(Health::Report(report)) => self.liveness.take_report(now.monotonic, report),
+            Input::Health(Health::Summary(summary)) => {
+                let summary = self.liveness.take_summary(now.monotonic, summary);
+                self.if_leading(now, |deciders, context| deciders.weigh(context, &summary));
+            }
+            Input::Heartbeat { job, placement, read } => {
+                self.liveness.take_heartbeat(now.monotonic, job, placement, read)
+            }
+            Input::Tick => {
+                self.liveness.forget(now.monotonic);
+                self.output.wants_reconcile = true;
+                self.is_repeat_due = true;
+            }
+        }
+        if self.output.unread.is_none() && self.is_caught_up && self.has_leadership {
+            if self.is_leading() { self.reconcile_if_due(now) } else { self.campaign(now) }
+        }
+        std::mem::take(&mut self.output.effects)
+    }
+
+    fn if_leading(&mut self, now: Now, decide: impl FnOnce(&mut Deciders, &mut Context)) {
+        let Some(term) = self.term else { return };
+        let mut context = Context {
+            cluster: &self.cluster,
+            liveness: &self.liveness,
+            rules: &self.rules,
+            now,
+            term,
+            is_storing: self.is_storing,
+            is_repeat_due: self.is_repeat_due,
+            output: &mut self.output,
+        };
+        decide(&mut self.deciders, &mut context);
+    }
+
+    fn reconcile_if_due(&mut self, now: Now) {
+        let rest = REST_PER_JOB * self.cluster.jobs.len() as u32;
+        let has_rested = now.monotonic >= self.reconciled_at + rest || rest < SHORTEST_REST;
+        if self.output.wants_reconcile && (self.is_repeat_due || has_rested) {
+            self.output.wants_reconcile = false;
+            self.reconciled_at = now.monotonic;
+            self.if_leading(now, Deciders::reconcile);
+            self.is_repeat_due = false;
+        }
+    }
+
+    fn campaign(&mut self, now: Now) {
+        if now.monotonic >= self.campaign_at {
+            self.campaign_at = now.monotonic + CAMPAIGN_EVERY;
+            let what =
+                EventKind::ControllerElected { term: self.cluster.term + 1, collector: self.name.clone() };
+            self.output.record(Event { time: now.time, what, about: None }, None);
+        }
+    }
+
+    fn recorded(&mut self, now: Now, entry: &Entry) {
+        match &entry.event.what {
+            EventKind::ControllerElected { term, .. }
+                if self.output.origin.wrote(entry) && self.has_leadership =>
+            {
+                self.term = Some(*term);
+                self.if_leading(now, Deciders::begin_term);
+            }
+            // Time for a rival that has lost the leadership to learn so.
+            EventKind::ControllerElected { .. } => self.campaign_at = now.monotonic + CAMPAIGN_EVERY,
+            _ if self.is_last_stray => {}
+            _ => self.if_leading(now, |deciders, context| deciders.follow(context, entry)),
+        }
+    }
+}
+
+impl Deciders {
+    fn begin_term(&mut self, context: &mut Context) {
+        *self = Self {
+            actions: ActionTracker::inheriting(context),
+            ages: FindingAges::inheriting(context.cluster),
+            ..Self::default()
+        };
+        context.output.wants_reconcile = true;
+        requests::expire(context);
+    }
+
+    fn weigh(&mut self, context: &mut Context, summary: &Summary) {
+        context.output.wants_reconcile |= context.cluster.nodes.get(&summary.node).is_none();
+        self.ages.uphold(context.now.monotonic, &summary.open_findings, 10 * summary.interval);
+        if summary.is_live {
+            self.comparisons.compare_ranks(context, summary);
+            findings::weigh(context, &mut self.actions, &mut self.capacity, &self.ages, summary);
+        }
+    }
+
+    fn follow(&mut self, context: &mut Context, entry: &Entry) {
+        match &entry.event.what {
+            EventKind::ActionRequested { .. }
+            | EventKind::AlertReceived(_)
+            | EventKind::JobSubmitted(_)
+            | EventKind::PlacementEnded { .. } => context.output.wants_reconcile = true,
+            EventKind::CancelRequested { .. } => {
+                context.output.wants_reconcile = true;
+                if let Some(about) = &entry.event.about {
+                    policies::order_cancel(context, &about.job_id);
+                }
+            }
+            EventKind::JobPlaced { .. } | EventKind::ActionStarted(_) | EventKind::JobFinished { .. } => {
+                context.output.wants_reconcile |= entry.in_term.is_some() || entry.in_placement.is_some();
+                self.takeovers.follow(entry);
+                self.actions.follow(context, entry);
+            }
+            _ => self.actions.follow(context, entry),
+        }
+    }
+
+    /// Compares what is with what should be. The order is one of priority: free slots, and a job's one action, go first
+    /// to what people ask for, then to jobs that have lost their runners, to the queue, to drains and last to alerts.
+    fn reconcile(&mut self, context: &mut Context) {
+        let Self { actions, capacity, scheduler, ages, comparisons, takeovers, drains, planner } = self;
+        actions.expire(context);
+        comparisons.compare_nodes(context, ages);
+        ages.close_stale_findings(context);
+        incidents::reconcile(context, ages);
+        capacity.count(context);
+        requests::answer(context, actions, capacity);
+        peers::reconcile(context, actions, capacity, ages);
+        takeovers.reconcile(context, actions, capacity);
+        scheduler.place_queue(context, actions, capacity);
+        drains.reconcile(context, actions, capacity);
+        alerts::reconcile(context, actions, capacity, ages);
+        planner.reconcile(context, scheduler);
+    }
+}

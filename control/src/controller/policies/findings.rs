@@ -1,0 +1,186 @@
+//! From a job's symptoms to actions.
+
+use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
+use relume_protocol::event::{Action, ActionKind, Capability, EventKind, Outcome, Reason, Trigger};
+use relume_protocol::id::NodeName;
+use relume_protocol::sample::Phase;
+use relume_protocol::units::seconds;
+
+use super::proposals::{self, Proposal};
+use super::{FindingAges, incidents};
+use crate::cluster::Job;
+use crate::controller::actions::{self, ActionTracker, Cause, Wanted};
+use crate::controller::capacity::Capacity;
+use crate::controller::context::Context;
+use crate::health::Summary;
+
+/// The wait after an action that did not cure a finding. It doubles with each further one.
+const RETRY_SAMPLES: u32 = 30;
+/// A restart that waits for its save is called off once its leak has not been rising for this many samples.
+const RECALL_SAMPLES: u32 = 4;
+
+/// One symptom of a job's current attempt.
+struct Trouble<'a> {
+    /// The sample that has the symptom. In a Slurm job it may be of another node than the runner's.
+    summary: &'a Summary,
+    symptom: &'a Symptom,
+    job: &'a Job,
+    /// The runner's node, and the job as that shows it.
+    node: &'a NodeName,
+    seen: &'a Assessment,
+}
+
+/// `summary` is live.
+pub fn weigh(
+    context: &mut Context,
+    actions: &mut ActionTracker,
+    capacity: &mut Capacity,
+    ages: &FindingAges,
+    summary: &Summary,
+) {
+    for part in &summary.jobs {
+        if matches!(part.job.phase, Phase::Saving | Phase::Stopping) {
+            actions.extend_deadline(context.now.monotonic, &part.job.id);
+        }
+        if part.has_findings {
+            recall_if_cured(context, actions, part);
+        }
+        // The gravest symptom comes last in a diagnosis.
+        for symptom in part.symptoms.iter().rev() {
+            let (node, seen) = at_runner(context, part, symptom).unwrap_or((&summary.node, part));
+            if let Some(job) = context.cluster.jobs.get(&seen.job.id)
+                && job.is_running()
+                && job.about.attempt == seen.job.attempt
+                && job.node.as_ref() == Some(node)
+                && matches!(seen.job.phase, Phase::Starting | Phase::Running | Phase::Saving)
+            {
+                consider(context, actions, capacity, ages, Trouble { summary, symptom, job, node, seen });
+            }
+        }
+    }
+}
+
+/// What one node of a Slurm job does to its part there, it does to the job, whose runner is on another.
+fn at_runner<'a>(
+    context: &Context<'a>,
+    part: &Assessment,
+    symptom: &Symptom,
+) -> Option<(&'a NodeName, &'a Assessment)> {
+    if !matches!(symptom.harm, Harm::Waiting { .. } | Harm::Hindered { .. } | Harm::Endangered) {
+        return None;
+    }
+    let job = context.cluster.wrapper_of(&part.job.id)?;
+    let summary =
+        context.liveness.summary(context.now.monotonic, job.node.as_ref()?).filter(|it| it.is_live)?;
+    Some((&summary.node, summary.jobs.iter().find(|seen| seen.job.id == job.about.job_id)?))
+}
+
+fn recall_if_cured(context: &mut Context, actions: &mut ActionTracker, seen: &Assessment) {
+    let Some(open) = actions.open_for_mut(&seen.job.id) else { return };
+    let is_rising = |symptom: &Symptom| matches!(symptom.harm, Harm::NearingLimit { is_rising: true, .. });
+    open.calm_samples = if seen.symptoms.iter().any(is_rising) { 0 } else { open.calm_samples + 1 };
+    if let Action { action: ActionKind::Restart, reason: Reason::MemoryLeak, finding: Some(finding), .. } =
+        &open.action
+        && open.calm_samples == RECALL_SAMPLES
+        && seen.job.phase != Phase::Stopping
+    {
+        let recall = Action { detail: "its memory has stopped growing".into(), ..open.action.clone() };
+        context.record(EventKind::ActionRecalled(recall), Some(&open.about));
+        // Should it rise again, it is judged afresh.
+        let cause = Cause::Finding(finding.clone());
+        actions.forget(&cause, ActionKind::Restart);
+    }
+}
+
+fn consider(
+    context: &mut Context,
+    actions: &mut ActionTracker,
+    capacity: &mut Capacity,
+    ages: &FindingAges,
+    trouble: Trouble,
+) {
+    let Trouble { summary, symptom, job, seen, .. } = trouble;
+    let lasted = ages.lasted(context.now.monotonic, &symptom.finding);
+    let is_hung = symptom.harm == Harm::Stalled;
+    if is_hung && job.moving().is_some() && job.departing().is_none() && context.is_up_to_date() {
+        // Its move waits for progress that will not come, and would keep the restart out.
+        return actions::end_all(context, job, None, Outcome::Failed, "it hangs where it has moved to");
+    }
+    let is_understood = match symptom.harm {
+        Harm::Hindered { .. } => job.allows.has(Capability::Contention),
+        Harm::Endangered => job.allows.has(Capability::GpuFaults),
+        _ => true,
+    };
+    if !is_understood
+        || actions.is_busy(job)
+        || (is_hung && incidents::may_be_beginning(context, lasted, summary.interval))
+    {
+        return;
+    }
+    // To go without a restart, a job must surely end first. A move is to pay on average.
+    let forecast = || {
+        let left = job.surely_remaining(seen, context.now.time)?;
+        Some(seconds(if matches!(symptom.harm, Harm::NearingLimit { .. }) {
+            left.upper_s
+        } else {
+            left.expected_s
+        }))
+    };
+    let seen = &Assessment { time_to_end: seen.time_to_end.or_else(forecast), ..seen.clone() };
+    let escape =
+        if job.can_move() { proposals::escape(symptom, seen, lasted, summary.interval) } else { None };
+    for proposal in proposals::propose(symptom, seen, job.allows, summary.interval).into_iter().chain(escape)
+    {
+        if try_proposal(context, actions, capacity, ages, &Trouble { seen, ..trouble }, proposal) {
+            return;
+        }
+    }
+}
+
+/// Returns whether the action has started.
+fn try_proposal(
+    context: &mut Context,
+    actions: &mut ActionTracker,
+    capacity: &mut Capacity,
+    ages: &FindingAges,
+    &Trouble { summary, symptom, job, node, seen }: &Trouble,
+    Proposal { action: kind, trigger, detail, save_within }: Proposal,
+) -> bool {
+    let (now, id, cause) = (context.now, &job.about.job_id, Cause::Finding(symptom.finding.clone()));
+    let is_precaution = kind == ActionKind::Checkpoint && trigger != Trigger::MemoryLeak;
+    let is_urgent = trigger == Trigger::GpuFault;
+    if actions.is_resting(now.monotonic, &cause, kind)
+        || (is_precaution && !is_urgent && !actions.may_take_precaution(context, id))
+    {
+        return false;
+    }
+    let (to, exclude) = match (kind, trigger) {
+        (ActionKind::Migrate, Trigger::GpuFault) => {
+            (capacity.sounder_node(now, job), job.exclusion(&summary.node))
+        }
+        (ActionKind::Migrate, _) => (capacity.quieter_node(now, job), job.exclusion(&summary.node)),
+        _ => (None, None),
+    };
+    let action = Action {
+        finding: Some(symptom.finding.clone()),
+        save_within_ms: save_within.map(|within| within.as_millis() as u64),
+        to,
+        exclude,
+        ..context.new_action(kind, node, trigger, detail)
+    };
+    let wanted = Wanted {
+        evidence: Some((symptom, seen)),
+        is_incident: trigger == Trigger::Hang && incidents::is_under_way(context, ages),
+        ..Wanted::new(cause.clone(), Some(&job.about), action)
+    };
+    if !actions.decide(context, capacity, wanted) {
+        return false;
+    }
+    let tries = actions.tries(&cause, kind);
+    tries.retry_at = now.monotonic + summary.interval * (RETRY_SAMPLES << tries.count.min(10));
+    tries.count += 1;
+    if is_precaution {
+        actions.took_precaution(now.monotonic, &cause, id);
+    }
+    true
+}

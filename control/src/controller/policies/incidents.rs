@@ -1,0 +1,53 @@
+//! Jobs that stall together have a cause in common, such as storage or the network, and no restart cures that.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use relume_protocol::event::{EventKind, FindingKind};
+use relume_protocol::id::FindingId;
+
+use super::FindingAges;
+use crate::controller::context::Context;
+
+const TOGETHER_WITHIN: Duration = Duration::from_secs(60);
+/// Jobs that have not recovered by then may have deadlocked after all, and they would hold up every other restart.
+const LONGEST_INCIDENT: Duration = Duration::from_secs(1800);
+
+fn hung_jobs(context: &Context, counts: impl Fn(&FindingId) -> bool) -> usize {
+    let hangs =
+        context.cluster.open_findings().filter(|(it, _)| it.kind == FindingKind::Hang && counts(&it.id));
+    hangs.filter_map(|(_, about)| Some(&about?.job_id)).collect::<HashSet<_>>().len()
+}
+
+fn newly_hung_jobs(context: &Context, ages: &FindingAges) -> usize {
+    hung_jobs(context, |id| {
+        ages.lasted(context.now.monotonic, id) <= TOGETHER_WITHIN && !ages.is_inherited(id)
+    })
+}
+
+/// Whether an incident is open, or is about to be.
+pub fn is_under_way(context: &Context, ages: &FindingAges) -> bool {
+    context.cluster.incident.is_some() || newly_hung_jobs(context, ages) >= context.rules.guards.incident_jobs
+}
+
+/// Where there are jobs enough for an incident, a hang waits until every node has been sampled once more.
+pub fn may_be_beginning(context: &Context, lasted: Duration, interval: Duration) -> bool {
+    let mut running = context.cluster.jobs.values().filter(|job| job.is_running());
+    lasted < interval + Duration::from_secs(1)
+        && running.nth(context.rules.guards.incident_jobs - 1).is_some()
+}
+
+/// An incident is over when most of its jobs have recovered. Those that have not are then restarted.
+pub fn reconcile(context: &mut Context, ages: &FindingAges) {
+    let has_eased = || 2 * hung_jobs(context, |_| true) <= context.rules.guards.incident_jobs;
+    match context.cluster.incident {
+        None if is_under_way(context, ages) => {
+            let jobs = newly_hung_jobs(context, ages);
+            context.record(EventKind::IncidentOpened { jobs }, None)
+        }
+        Some(since) if has_eased() || !context.now.is_within(LONGEST_INCIDENT, since) => {
+            context.record(EventKind::IncidentClosed, None)
+        }
+        _ => {}
+    }
+}

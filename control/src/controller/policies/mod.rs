@@ -1,0 +1,19 @@
+//! What calls for an action. Each policy keeps its own state, and hands what it wants to the action tracker.
+
+mod ages;
+pub mod alerts;
+mod comparisons;
+mod drains;
+pub mod findings;
+pub mod incidents;
+pub mod peers;
+mod planning;
+mod proposals;
+pub mod requests;
+mod takeover;
+
+pub use ages::FindingAges;
+pub use comparisons::Comparisons;
+pub use drains::Drains;
+pub use planning::Planner;
+pub use takeover::{Takeovers, order_cancel};

@@ -1,0 +1,130 @@
+//! What a symptom calls for. It is asked for every sample, and answers only when the time has come.
+
+use std::time::Duration;
+
+use relume_analytics::diagnoser::{Assessment, CONFIDENT, Harm, LOWEST_BRINK, Symptom, leak_margin};
+use relume_protocol::event::{ActionKind, Allows, FindingKind, Trigger};
+use relume_protocol::units::{percent, span};
+
+use crate::controller::actions::save_deadline;
+
+/// Memory use above this share of the limit leaves no margin, whatever the rate.
+const BRINK: f64 = 0.95;
+/// The kernel also charges a job for its code and page tables, which lowers the brink under a small limit.
+const UNCOUNTED_BYTES: f64 = 24e6;
+/// Below this share a job is left alone until the last moment: most growth levels off.
+const HALF_FULL: f64 = 0.6;
+/// Most hogs are gone before this many samples.
+const LASTING_SAMPLES: u32 = 60;
+const START_UP: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    pub action: ActionKind,
+    pub trigger: Trigger,
+    pub detail: String,
+    pub save_within: Option<Duration>,
+}
+
+/// For a fault that slows the job: the trigger, the share of its time that it loses, and that in words.
+fn hindrance(harm: Harm) -> Option<(Trigger, f64, String)> {
+    let (kind, share) = match harm {
+        Harm::Waiting { share } => {
+            return Some((
+                Trigger::CpuContention,
+                share,
+                format!("it waits for a CPU {} of the time", percent(share)),
+            ));
+        }
+        Harm::Hindered { kind, share } => (kind, share),
+        _ => return None,
+    };
+    let (trigger, cause) = match kind {
+        FindingKind::CpuThrottling => (Trigger::CpuThrottling, "its CPU quota"),
+        FindingKind::MemoryPressure => (Trigger::MemoryPressure, "a lack of memory"),
+        FindingKind::IoContention => (Trigger::IoContention, "others' use of storage"),
+        FindingKind::NetworkContention => (Trigger::NetworkContention, "others' use of the network"),
+        FindingKind::Straggler => (Trigger::Straggler, "one slow rank"),
+        _ => return None,
+    };
+    Some((trigger, share, format!("it loses {} of its time to {cause}", percent(share))))
+}
+
+fn for_gpu(action: ActionKind, job: &Assessment) -> Proposal {
+    Proposal {
+        action,
+        trigger: Trigger::GpuFault,
+        detail: "a GPU that it uses is failing".into(),
+        save_within: Some(save_deadline(job)),
+    }
+}
+
+/// A migration away from a failing GPU, or from contention that has `lasted`, if that wins back twice what it costs. A job whose end
+/// cannot be foreseen is taken to suffer for as long again as it has so far.
+pub fn escape(symptom: &Symptom, job: &Assessment, lasted: Duration, interval: Duration) -> Option<Proposal> {
+    if symptom.harm == Harm::Endangered {
+        return (symptom.confidence >= CONFIDENT).then(|| for_gpu(ActionKind::Migrate, job));
+    }
+    // A rank with too much work would have it anywhere, and a starved one has a finding of contention too.
+    let (trigger, share, harm) = hindrance(symptom.harm).filter(|it| it.0 != Trigger::Straggler)?;
+    // The save, the copy to the store, the copy back, and the start.
+    let cost = 3 * job.save_time() + START_UP;
+    let gain = job.time_to_end.unwrap_or(lasted).mul_f64(share.clamp(0.0, 1.0));
+    (symptom.confidence >= CONFIDENT && lasted >= LASTING_SAMPLES * interval && gain >= 2 * cost).then(|| {
+        Proposal {
+            action: ActionKind::Migrate,
+            trigger,
+            detail: format!("{harm}, which would cost it {}; a move costs about {}", span(gain), span(cost)),
+            save_within: Some(save_deadline(job)),
+        }
+    })
+}
+
+pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Duration) -> Option<Proposal> {
+    if symptom.confidence < CONFIDENT {
+        return None;
+    }
+    let (save, deadline) = (job.save_time(), save_deadline(job));
+    match symptom.harm {
+        Harm::Stalled => Some(Proposal {
+            action: ActionKind::Restart,
+            trigger: Trigger::Hang,
+            detail: format!("it has made no progress for {}, so no save is awaited", span(job.job.quiet)),
+            save_within: None,
+        }),
+        Harm::NearingLimit { time_left, used_share, .. } => {
+            let saves = if used_share < HALF_FULL { 1 } else { 2 };
+            let uncounted_share =
+                job.memory_bytes.map_or(0.0, |used| used_share * UNCOUNTED_BYTES / used.max(1) as f64);
+            let is_at_brink = used_share >= (1.0 - uncounted_share).clamp(LOWEST_BRINK, BRINK);
+            let margin = leak_margin(interval);
+            let lead = saves * save + margin;
+            // A save by itself harms nobody, and replaces the guess at its time with a measurement. It comes
+            // early enough to leave time for the restart's own.
+            let can_measure =
+                allows.checkpoint && job.job.save_time.is_none() && time_left > margin && !is_at_brink;
+            let lead = if can_measure { lead + 2 * save } else { lead };
+            (job.may_lead_to_action(symptom, interval) && (time_left <= lead || is_at_brink)).then(|| {
+                Proposal {
+                    action: if can_measure { ActionKind::Checkpoint } else { ActionKind::Restart },
+                    trigger: Trigger::MemoryLeak,
+                    detail: format!(
+                        "its memory is at {} of its limit with {} to go, and a save {} {}",
+                        percent(used_share),
+                        span(time_left),
+                        if job.job.save_time.is_some() { "takes" } else { "may take" },
+                        span(save),
+                    ),
+                    save_within: Some(deadline.max(time_left)),
+                }
+            })
+        }
+        Harm::Endangered => Some(for_gpu(ActionKind::Checkpoint, job)),
+        harm => hindrance(harm).map(|(trigger, _, detail)| Proposal {
+            action: ActionKind::Checkpoint,
+            trigger,
+            detail,
+            save_within: Some(deadline),
+        }),
+    }
+}

@@ -1,0 +1,99 @@
+//! Actions that a person has asked for. No mode, pause or breaker holds these back.
+
+use relume_protocol::event::{Action, ActionKind, Outcome, Refusal};
+
+use crate::cluster::{Job, Request};
+use crate::controller::actions::{self, ActionTracker, save_within_ms};
+use crate::controller::capacity::Capacity;
+use crate::controller::context::Context;
+use crate::controller::guards;
+
+/// A request that was made before this term may be of any age.
+pub fn expire(context: &mut Context) {
+    for Request { about, action, .. } in context.cluster.requests.values() {
+        let withheld = action.clone().withheld(Refusal::Expired, "the controller changed first; ask again");
+        context.record(withheld, Some(about));
+    }
+}
+
+pub fn answer(context: &mut Context, actions: &mut ActionTracker, capacity: &mut Capacity) {
+    for request in context.cluster.requests.values() {
+        match plan(context, actions, capacity, request) {
+            Ok((job, action)) => {
+                if action.is_takeover() {
+                    actions::end_all(context, job, None, Outcome::Cancelled, "the job was moved by force");
+                }
+                actions.begin(context, capacity, Some(&job.about), action);
+            }
+            Err((refusal, detail)) => {
+                context.record(request.action.clone().withheld(refusal, detail), Some(&request.about))
+            }
+        }
+    }
+}
+
+fn plan<'a>(
+    context: &Context<'a>,
+    actions: &ActionTracker,
+    capacity: &Capacity,
+    Request { about, action, force }: &Request,
+) -> Result<(&'a Job, Action), (Refusal, String)> {
+    let stale = || (Refusal::StaleAttempt, "the job is not running just now".to_owned());
+    let job =
+        context.cluster.jobs.get(&about.job_id).filter(|job| job.outcome().is_none()).ok_or_else(stale)?;
+    let node = job.node.as_ref().ok_or_else(stale)?;
+    // Its runner is known to be gone, so there is nothing to save or to stop.
+    let is_lost =
+        job.submitted.is_some() && job.live_placement().is_none() && action.action != ActionKind::Checkpoint;
+    let is_move = action.action == ActionKind::Migrate || is_lost;
+    let force = *force || is_lost;
+    let is_forced_move = is_move && force;
+    let saves_first = match action.action {
+        ActionKind::Restart => (job.allows.checkpoint || job.allows.stop_to_save) && !force,
+        _ => !is_forced_move,
+    };
+    let mut planned = Action {
+        node: node.clone(),
+        to: None,
+        exclude: None,
+        save_within_ms: saves_first.then(|| save_within_ms(context, &about.job_id)),
+        ..action.clone()
+    };
+    if is_move {
+        planned.exclude = job.exclusion(node);
+        planned.to = capacity.choose_node(context.now, job, |it| {
+            (is_lost || it.node != *node) && action.to.as_ref().is_none_or(|to| it.node == *to)
+        });
+    }
+
+    let open = actions.open_for(&about.job_id);
+    let is_unread = open.is_some_and(|open| job.actions.iter().all(|it| it.id != open.action.id));
+    if is_move && !job.can_move() {
+        Err((Refusal::NotSubmitted, guards::CANNOT_MOVE.into()))
+    } else if planned.exclude.is_some() && (force || action.to.is_some()) {
+        Err((Refusal::NotSubmitted, "Slurm places this job, so --to and --force do not apply".into()))
+    } else if job.is_queued() || !(job.is_running() || is_forced_move) {
+        Err(stale())
+    } else if is_unread
+        || job.departing().is_some_and(Action::is_takeover)
+        || (actions.is_busy(job) && !is_forced_move)
+    {
+        Err((Refusal::Busy, "another action is under way".into()))
+    } else if let Some(objection) = guards::undeclared(&planned, job.allows) {
+        Err(objection)
+    } else if is_move && !planned.is_move() {
+        let nodes = match &action.to {
+            Some(to) => format!("{to} is not another node that is"),
+            None => "no other node is".into(),
+        };
+        Err((Refusal::NoFreeNode, format!("{nodes} up, undrained, and free for it")))
+    } else if !planned.is_takeover() && !context.can_order(node) {
+        let remedy = match job.submitted {
+            Some(_) => "; if it is down, `migrate --force` moves the job without it",
+            None => "",
+        };
+        Err((Refusal::NodeSilent, format!("{node} is not heard from{remedy}")))
+    } else {
+        Ok((job, planned))
+    }
+}

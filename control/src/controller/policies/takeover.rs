@@ -1,0 +1,243 @@
+//! Whether each placed job still has its runner, and what follows if it has not.
+//!
+//! A takeover needs proof, which is the agent's word that the runner is gone or a person's `--force`, or else three
+//! witnesses: the node's telemetry is silent while that of others flows, its watchers cannot reach it, and the
+//! runner's heartbeat in the store has stopped. A node that is up and reports no such runner stands for the first two.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use relume_protocol::command::{AgentCommand, Start};
+use relume_protocol::event::{Action, ActionKind, Departure, Entry, EventKind, Outcome, Reason, Trigger};
+use relume_protocol::id::JobId;
+
+use super::peers::is_out_of_reach;
+use crate::cluster::{Job, Placement};
+use crate::controller::actions::{self, ActionTracker, Cause, Wanted};
+use crate::controller::capacity::Capacity;
+use crate::controller::context::{Context, Effect};
+use crate::controller::liveness::ORDER_LIFE;
+use crate::controller::scheduler;
+
+/// The store is first read after this much silence, so that the third witness is ready with the other two.
+const PROBE_AFTER: Duration = Duration::from_secs(2);
+
+/// Why a runner counts as gone.
+type Loss = (Trigger, String);
+
+#[derive(Default)]
+pub struct Takeovers {
+    /// Since when a live node has not reported a runner for the job.
+    absent_since: HashMap<JobId, Duration>,
+}
+
+impl Takeovers {
+    pub fn follow(&mut self, entry: &Entry) {
+        if let (EventKind::JobPlaced { .. } | EventKind::JobFinished { .. }, Some(about)) =
+            (&entry.event.what, &entry.event.about)
+        {
+            self.absent_since.remove(&about.job_id);
+        }
+    }
+
+    pub fn reconcile(&mut self, context: &mut Context, actions: &mut ActionTracker, capacity: &mut Capacity) {
+        if context.is_repeat_due {
+            evict_strays(context);
+            self.repeat_cancels(context);
+            actions.repeat_orders(context);
+        }
+        let mut cases = Vec::new();
+        for (job, placement) in self.jobs_in_doubt(context, actions) {
+            let loss = match &placement.ending {
+                Some((_, detail)) => Some((Trigger::RunnerLost, detail.clone())),
+                None => self.hear_witnesses(context, job, placement),
+            };
+            cases.push((job, placement, loss));
+        }
+
+        // A node on which some runner still beats has lost its agent, and no more.
+        let beating: HashSet<_> =
+            cases.iter().filter(|(.., loss)| loss.is_none()).map(|(_, it, _)| &it.node).collect();
+        for (name, node) in context.cluster.nodes.iter() {
+            if !node.is_lost && !beating.contains(name) && is_out_of_reach(context, name) {
+                context.record(EventKind::NodeLost { node: name.clone() }, None);
+            }
+        }
+
+        for (job, placement, loss) in cases {
+            match (loss, job.departing().filter(|action| action.is_takeover())) {
+                (None, Some(action)) if action.reason != Reason::Requested => {
+                    let why = "its runner may be alive after all";
+                    context.record(
+                        EventKind::finished(action.clone(), Outcome::Cancelled, why),
+                        Some(&job.about),
+                    );
+                }
+                (_, Some(_)) if job.cancel.is_none() => scheduler::place(context, capacity, job),
+                (Some(loss), _) => take_over(context, actions, capacity, job, placement, loss),
+                (None, _) => {}
+            }
+        }
+    }
+
+    /// Those whose runner is in doubt. One that its node reports gets time for the move that brought it.
+    fn jobs_in_doubt<'a>(
+        &mut self,
+        context: &Context<'a>,
+        actions: &mut ActionTracker,
+    ) -> Vec<(&'a Job, &'a Placement)> {
+        let now = context.now.monotonic;
+        let mut doubtful = Vec::new();
+        for (id, job) in
+            context.cluster.jobs.iter().filter(|(_, job)| job.outcome().is_none() && !job.is_queued())
+        {
+            let Some(placement) = &job.placement else { continue };
+            let is_there = placement.ending.is_none() && is_listed(context, id, placement) == Some(true);
+            if !is_there || job.departing().is_some_and(Action::is_takeover) {
+                doubtful.push((job, placement));
+                continue;
+            }
+            self.absent_since.remove(id);
+            actions.forget(&Cause::Takeover(id.clone()), ActionKind::Restart);
+            if job.moving().is_some() && job.departing().is_none() {
+                actions.renew_deadline(now, id);
+            }
+        }
+        doubtful
+    }
+
+    fn hear_witnesses(&mut self, context: &mut Context, job: &Job, placement: &Placement) -> Option<Loss> {
+        let (now, id, node) = (context.now.monotonic, &job.about.job_id, &placement.node);
+        let listed = is_listed(context, id, placement);
+        if listed == Some(true) || (listed.is_none() && context.liveness.silence(now, node) < PROBE_AFTER) {
+            return None;
+        }
+        context.output.effects.push(Effect::Probe { job: id.clone(), placement: placement.number });
+        let is_still = context.liveness.has_stopped_beating(now, id, placement.number, placement.has_started);
+        if listed.is_none() {
+            self.absent_since.remove(id);
+            let detail = format!(
+                "{node} is silent, its watchers cannot reach it, and the job's heartbeat has stopped"
+            );
+            return (is_still && is_out_of_reach(context, node)).then_some((Trigger::NodeLost, detail));
+        }
+        let is_first = !self.absent_since.contains_key(id);
+        if self.absent_for(now, id) < ORDER_LIFE && !placement.has_started {
+            if is_first || context.is_repeat_due {
+                order_start(context, job, placement);
+            }
+            return None;
+        }
+        is_still.then(|| {
+            (Trigger::RunnerLost, format!("{node} has no runner for it, and its heartbeat has stopped"))
+        })
+    }
+
+    fn absent_for(&mut self, now: Duration, job: &JobId) -> Duration {
+        now - *self.absent_since.entry(job.clone()).or_insert(now)
+    }
+
+    /// A cancelled job stays cancelled, so the order is repeated until the job has finished. One of `relume run` that
+    /// its live node has long not shown has no runner to finish it.
+    fn repeat_cancels(&mut self, context: &mut Context) {
+        let now = context.now.monotonic;
+        for (id, job) in context.cluster.jobs.iter().filter(|(_, job)| job.cancel.is_some()) {
+            let summary = job.node.as_ref().and_then(|node| context.liveness.summary(now, node));
+            let without_it = summary.filter(|it| it.is_live && it.jobs.iter().all(|seen| seen.job.id != *id));
+            match without_it {
+                _ if job.submitted.is_some() => {}
+                Some(summary) if self.absent_for(now, id) > ORDER_LIFE + 3 * summary.interval => {
+                    let detail = "it was told to stop, and its node has no runner for it";
+                    actions::finish_job(context, job, Outcome::Cancelled, detail.into());
+                    continue;
+                }
+                Some(_) => {}
+                None => _ = self.absent_since.remove(id),
+            }
+            order_cancel(context, id);
+        }
+    }
+}
+
+/// Whether the node reports a runner for the placement. `None` if it has not reported lately.
+fn is_listed(context: &Context, job: &JobId, placement: &Placement) -> Option<bool> {
+    let report = context.liveness.report(context.now.monotonic, &placement.node)?;
+    Some(report.placements.iter().any(|(id, number)| id == job && *number == placement.number))
+}
+
+fn order_start(context: &mut Context, job: &Job, placement: &Placement) {
+    if context.is_storing
+        && let Some(submitted) = &job.submitted
+    {
+        let start = Start {
+            about: job.about.clone(),
+            uid: submitted.uid,
+            placement: placement.number,
+            has_run: job.has_run,
+            action: job.moving().cloned(),
+            sealed: submitted.sealed.clone(),
+        };
+        context.order_agent(&placement.node, AgentCommand::Start(Box::new(start)));
+    }
+}
+
+fn take_over(
+    context: &mut Context,
+    actions: &mut ActionTracker,
+    capacity: &mut Capacity,
+    job: &Job,
+    placement: &Placement,
+    (trigger, detail): Loss,
+) {
+    if job.cancel.is_some() {
+        actions::finish_job(context, job, Outcome::Cancelled, format!("it was told to stop, and {detail}"));
+    } else if !placement.has_started {
+        let (node, placement) = (placement.node.clone(), placement.number);
+        let ended = EventKind::PlacementEnded { node, placement, reason: Departure::RunnerLost, detail };
+        context.record(ended, Some(&job.about));
+    } else if !job.allows.restart && trigger == Trigger::RunnerLost {
+        // On a node that is merely out of reach it may yet finish, and nothing is gained by giving it up.
+        actions::finish_job(
+            context,
+            job,
+            Outcome::Failed,
+            format!("{detail}, and its settings allow no restart"),
+        );
+    } else if actions.is_busy(job) {
+        context.output.wants_reconcile = !job.actions.is_empty();
+        actions::end_all(context, job, None, Outcome::Failed, &detail);
+    } else {
+        // Until there is a node to go to, the old runner keeps the job: it may yet come back.
+        let action = Action {
+            to: capacity.best_node(context.now, job),
+            ..context.new_action(ActionKind::Restart, &placement.node, trigger, detail)
+        };
+        let cause = Cause::Takeover(job.about.job_id.clone());
+        actions.decide(context, capacity, Wanted::new(cause, Some(&job.about), action));
+    }
+}
+
+/// A runner that cannot see the store, and so its successor's claim, may still hear this.
+fn evict_strays(context: &mut Context) {
+    let &mut Context { cluster, liveness, now, .. } = context;
+    for report in liveness.nodes().filter_map(|node| liveness.report(now.monotonic, node)) {
+        for (job_id, placement) in &report.placements {
+            let is_stray = cluster.jobs.get(job_id).is_some_and(|job| {
+                job.placement_number() > *placement
+                    || (job.placement_number() == *placement && job.live_placement().is_none())
+            });
+            if is_stray {
+                context.order_agent(
+                    &report.node,
+                    AgentCommand::Evict { job_id: job_id.clone(), placement: *placement },
+                );
+            }
+        }
+    }
+}
+
+pub fn order_cancel(context: &mut Context, job: &JobId) {
+    if let Some(Job { cancel: Some(entry), node: Some(node), .. }) = context.cluster.jobs.get(job) {
+        context.order_runner(node, entry);
+    }
+}

@@ -1,0 +1,311 @@
+//! What is running and at risk: the journal's state joined with the latest samples. It is the body of
+//! `/api/v1/status` and of `relume status --json`, and the source of the gauges in `/metrics`.
+
+mod watched;
+pub mod words;
+
+use jiff::Timestamp;
+use relume_analytics::diagnoser::Assessment;
+use relume_protocol::config::Mode;
+use relume_protocol::event::{ActionKind, Cadence, Event, Priority};
+use relume_protocol::health::{Counts, Reach};
+use relume_protocol::id::{JobId, NodeName};
+use relume_protocol::units::seconds;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Balance, ClusterState, Job, JobState, Node, Placement};
+use crate::controller::{Controller, Now, SILENT_AFTER};
+use crate::health::{GpuLoad, Load};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default)]
+pub struct Status {
+    /// `None` where no collector was asked.
+    pub mode: Option<Mode>,
+    /// The collector whose term it is, and whether that is the one that was asked.
+    pub controller: Option<String>,
+    pub is_controller: bool,
+    pub term: u64,
+    pub paused: bool,
+    pub breaker_open: bool,
+    pub incident: bool,
+    pub nodes: Vec<NodeStatus>,
+    pub jobs: Vec<JobStatus>,
+    /// The `finding_opened` event of each open finding.
+    pub findings: Vec<Event>,
+    /// The `action_withheld` event of each action that awaits approval.
+    pub approvals: Vec<Event>,
+    #[serde(flatten)]
+    pub balance: Balance,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct NodeStatus {
+    pub node: NodeName,
+    /// Its samples are arriving as they are made.
+    pub live: bool,
+    #[serde(flatten)]
+    pub load: Load,
+    #[serde(flatten)]
+    pub standing: Standing,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuLoad>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default)]
+pub struct Standing {
+    pub lost: bool,
+    pub drained: bool,
+    pub probation: bool,
+    /// Two agents report under its name, so that neither is trusted.
+    pub twin: bool,
+    /// `None` unless its agent is reporting.
+    pub slots: Option<u32>,
+    pub slots_used: u32,
+    /// How many neighbours answer it, and how many it watches.
+    pub peers_answering: usize,
+    pub peers: usize,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct JobStatus {
+    pub job: String,
+    pub job_id: JobId,
+    pub attempt: u32,
+    pub node: Option<NodeName>,
+    /// An outcome, a phase, `queued`, `requeued`, `migrating`, `lost`, `restarting`, `watched` for a Slurm job that nobody
+    /// wrapped, or `unknown` if nothing is heard of the job.
+    pub state: String,
+    pub finished: bool,
+    pub slurm_job: Option<u32>,
+    /// Those that the agents see, on all its nodes.
+    pub ranks: Option<usize>,
+    pub gpu_memory_bytes: Option<u64>,
+    /// In cards.
+    pub gpus_busy: Option<f64>,
+    pub step: Option<u64>,
+    pub total: Option<u64>,
+    pub cpu_cores: Option<f64>,
+    pub cpu_wait_share: Option<f64>,
+    pub io_bytes_per_second: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
+    pub checkpoint: Option<String>,
+    pub checkpoint_time: Option<Timestamp>,
+    pub stored_time: Option<Timestamp>,
+    pub checkpoint_bytes: Option<u64>,
+    /// The measured wait for a new checkpoint.
+    pub save_seconds: Option<f64>,
+    /// For how long it has run since its last checkpoint, or since its attempt began.
+    pub at_risk_seconds: Option<f64>,
+    /// The same, times the CPUs that the attempt has used on average.
+    pub at_risk_core_seconds: Option<f64>,
+    /// From its pace, or else from history. A job in the queue has one only if it has a reservation.
+    pub expected_end: Option<Timestamp>,
+    /// Nine jobs in ten end by then.
+    pub latest_end: Option<Timestamp>,
+    /// Of a submitted job, like the next.
+    pub priority: Option<Priority>,
+    pub deadline: Option<Timestamp>,
+    /// It is expected to miss that.
+    #[serde(default)]
+    pub late: bool,
+    /// What `interval = "auto"` stands for now.
+    pub cadence: Option<Cadence>,
+    #[serde(flatten)]
+    pub balance: Balance,
+    /// Why it has failed, waits, will be late, or is not taken over.
+    pub note: Option<String>,
+}
+
+impl Status {
+    pub fn of_site(controller: &Controller, now: Now) -> Self {
+        let Controller { cluster, liveness, rules, .. } = controller;
+        let assessments = liveness.assessments(now.monotonic);
+        let used = cluster.slots_used();
+        let node = |(name, node): (&NodeName, &Node)| {
+            let (summary, report) =
+                (liveness.summary(now.monotonic, name), liveness.report(now.monotonic, name));
+            let peers = report.map_or(&[][..], |report| &report.peers);
+            NodeStatus {
+                node: name.clone(),
+                live: summary.is_some_and(|summary| summary.is_live),
+                load: summary.map(|summary| summary.load).unwrap_or_default(),
+                gpus: summary.map(|summary| summary.gpus.clone()).unwrap_or_default(),
+                standing: Standing {
+                    lost: node.is_lost,
+                    twin: liveness.has_twin(now.monotonic, name),
+                    drained: node.drain.is_some(),
+                    probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
+                    slots: report.map(|report| report.slots),
+                    slots_used: used.get(name).copied().unwrap_or(0),
+                    peers_answering: peers.iter().filter(|(_, reach)| *reach == Reach::Answers).count(),
+                    peers: peers.len(),
+                    counts: liveness
+                        .last_report(name)
+                        .map(|report| report.counts.clone())
+                        .unwrap_or_default(),
+                },
+            }
+        };
+        let most_slots =
+            liveness.nodes().filter_map(|node| liveness.last_report(node)).map(|report| report.slots).max();
+        let job = |(id, job): (&JobId, &Job)| {
+            let status = JobStatus::new(
+                job,
+                job.node.as_ref().and_then(|node| assessments.get(&(id, node)).copied()),
+                false,
+                now.time,
+            );
+            let start = controller.start_in_s(job).map(|in_s| now.time + seconds(in_s));
+            let ends = start
+                .zip(job.remaining(None, now.time))
+                .map(|(start, left)| [left.expected_s, left.upper_s].map(|it| start + seconds(it)));
+            JobStatus {
+                note: why_waiting(controller, now, job, most_slots).or(status.note.clone()),
+                expected_end: ends.map(|it| it[0]).or(status.expected_end),
+                latest_end: ends.map(|it| it[1]).or(status.latest_end),
+                ..status
+            }
+        };
+        let mut jobs: Vec<_> = cluster.jobs.iter().map(job).collect();
+        watched::add(
+            &mut jobs,
+            cluster,
+            assessments.iter().map(|((_, node), seen)| (*node, *seen)),
+            now.time,
+        );
+        Self {
+            balance: cluster.balance,
+            mode: Some(rules.mode),
+            controller: cluster.controller.clone(),
+            is_controller: controller.is_leading(),
+            term: cluster.term,
+            paused: cluster.is_paused,
+            breaker_open: cluster.is_breaker_open,
+            incident: cluster.incident.is_some(),
+            nodes: cluster.nodes.iter().map(node).collect(),
+            jobs,
+            findings: cluster.findings.values().cloned().collect(),
+            approvals: cluster
+                .approvals
+                .values()
+                .filter(|it| it.is_granted.is_none())
+                .map(|it| it.event.clone())
+                .collect(),
+        }
+    }
+
+    /// Adds the job that a runner's own journal is about. `is_live` if that runner is at work.
+    pub fn add_local(&mut self, job: &JobId, cluster: &ClusterState, is_live: bool, now: Timestamp) {
+        self.balance.add(cluster.balance);
+        let status = cluster.jobs.get(job).map(|job| JobStatus::new(job, None, is_live, now));
+        self.jobs.extend(
+            status.map(|it| JobStatus {
+                at_risk_seconds: if is_live { it.at_risk_seconds } else { None },
+                ..it
+            }),
+        );
+        let attempt = cluster.jobs.get(job).filter(|job| is_live && job.is_running()).map(|job| &job.about);
+        self.findings
+            .extend(cluster.findings.values().filter(|event| event.about.as_ref() == attempt).cloned());
+    }
+}
+
+fn why_waiting(controller: &Controller, now: Now, job: &Job, most_slots: Option<u32>) -> Option<String> {
+    let (Some(submitted), None) = (&job.submitted, job.outcome()) else { return None };
+    if let Some(Placement { node, ending: Some((_, cause)), .. }) = job.refusals.last() {
+        return Some(format!("it could not start on {node}: {cause}"));
+    } else if job.is_queued() {
+        let most = most_slots.filter(|&most| most < submitted.slots)?;
+        return Some(format!("it takes {} slots, and no node has more than {most}", submitted.slots));
+    }
+    let (liveness, Placement { node, number, .. }) = (&controller.liveness, job.live_placement()?);
+    let is_doubted = controller.is_leading() && liveness.silence(now.monotonic, node) >= SILENT_AFTER;
+    is_doubted.then(|| match liveness.finds_heartbeat(&job.about.job_id, *number) {
+        Some(true) => format!("{node} is silent; the job stays there unless its watchers lose it and the job's heartbeat stops"),
+        _ => format!("{node} is silent, and the controller finds no heartbeat of the job in its store, so it cannot take it over"),
+    })
+}
+
+impl JobStatus {
+    pub fn new(job: &Job, seen: Option<&Assessment>, has_runner: bool, now: Timestamp) -> Self {
+        // A save that was not copied would go with the node.
+        let is_thinned = job.prospects.cadence.as_ref().is_some_and(|it| it.saves_per_copy > 1);
+        let safe_until = job.work.unsaved_since().map(|since| match job.last_stored {
+            Some(stored) if is_thinned => stored.min(since),
+            _ => since,
+        });
+        let at_risk_seconds = safe_until.map(|since| now.duration_since(since).as_secs_f64().max(0.0));
+        let seen = if job.outcome().is_none() { seen } else { None };
+        let is_heard = job.is_running() && (seen.is_some() || has_runner);
+        let said = if seen.is_none() {
+            job.prospects.end.map(|[_, expected, latest]| [expected, latest].map(|end| end.max(now)))
+        } else {
+            None
+        };
+        let ends = if is_heard {
+            said.or_else(|| {
+                job.remaining(seen, now)
+                    .map(|left| [left.expected_s, left.upper_s].map(|it| now + seconds(it)))
+            })
+        } else {
+            None
+        };
+        let is_late =
+            job.outcome().is_none() && ends.is_none_or(|[expected, _]| Some(expected) > job.terms().deadline);
+        let lateness = if is_late { job.prospects.lateness.as_ref() } else { None };
+        let state = match (job.outcome(), seen) {
+            (Some(outcome), _) => outcome.as_str(),
+            _ if job.moving().is_some_and(|action| action.action == ActionKind::Migrate) => "migrating",
+            _ if job.is_queued() => "queued",
+            _ if job.state == JobState::Requeued => "requeued",
+            _ if job.submitted.is_some() && job.live_placement().is_none() => "lost",
+            _ if job.placement.as_ref().is_some_and(|placement| !placement.has_started) => "starting",
+            (None, None) if !has_runner => "unknown",
+            _ if !job.is_running() => "restarting",
+            (None, Some(seen)) => seen.job.phase.as_str(),
+            (None, None) => "running",
+        };
+        Self {
+            job: job.about.job.clone(),
+            job_id: job.about.job_id.clone(),
+            attempt: job.about.attempt,
+            node: job.node.clone(),
+            state: state.to_owned(),
+            finished: job.outcome().is_some(),
+            slurm_job: job.slurm_job,
+            ranks: seen.and_then(|seen| seen.rank_count),
+            gpu_memory_bytes: seen.and_then(|seen| seen.gpu_memory_bytes),
+            gpus_busy: seen.and_then(|seen| seen.gpus_busy),
+            step: seen.and_then(|seen| seen.job.step),
+            total: seen.and_then(|seen| seen.job.total),
+            cpu_cores: seen.map(|seen| seen.cpu_cores),
+            cpu_wait_share: seen.and_then(|seen| seen.wait_share),
+            io_bytes_per_second: seen.and_then(|seen| seen.io_bytes_per_second),
+            memory_bytes: seen.and_then(|seen| seen.memory_bytes),
+            memory_limit_bytes: seen.and_then(|seen| seen.job.memory_limit_bytes),
+            checkpoint: job.last_checkpoint.as_ref().map(|(_, path)| path.clone()),
+            checkpoint_time: job.last_checkpoint.as_ref().map(|(time, _)| *time),
+            stored_time: job.last_stored,
+            checkpoint_bytes: job.work.checkpoint_bytes,
+            save_seconds: seen.and_then(|seen| Some(seen.job.save_time?.as_secs_f64())),
+            at_risk_seconds,
+            at_risk_core_seconds: seen.and_then(|seen| Some(seen.mean_cores? * at_risk_seconds?)),
+            balance: job.work.balance,
+            expected_end: ends.map(|it| it[0]),
+            latest_end: ends.map(|it| it[1]),
+            priority: job.submitted.as_ref().map(|it| it.terms.priority),
+            deadline: job.terms().deadline,
+            late: lateness.is_some(),
+            cadence: if job.is_running() { job.prospects.cadence.clone() } else { None },
+            note: job
+                .failure()
+                .map(String::from)
+                .or(lateness.map(|_| "it is expected to miss its deadline".into())),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A status in words, which the terminal and the pages share. Users' text in them is not escaped yet.
+
+use jiff::Timestamp;
+pub use relume_protocol::units::percent;
+use relume_protocol::units::{seconds, size, span};
+
+use super::{JobStatus, NodeStatus, Status};
+use crate::cluster::Balance;
+
+pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| "-".into(), show)
+}
+
+pub fn ago(time: Timestamp, now: Timestamp) -> String {
+    format!("{} ago", span(seconds(now.duration_since(time).as_secs_f64())))
+}
+
+pub fn until(time: Timestamp, now: Timestamp) -> String {
+    if time < now {
+        ago(time, now)
+    } else {
+        format!("in {}", span(seconds(time.duration_since(now).as_secs_f64())))
+    }
+}
+
+pub fn core_hours(core_seconds: f64) -> String {
+    let hours = core_seconds / 3600.0;
+    format!("{hours:.0$}", if hours < 1.0 { 2 } else { usize::from(hours < 100.0) })
+}
+
+impl Balance {
+    pub fn words(&self) -> String {
+        format!("{} saved, {} lost", span(seconds(self.saved_seconds)), span(seconds(self.lost_seconds)))
+    }
+}
+
+impl Status {
+    /// What holds for the whole site, and keeps relume from acting.
+    pub fn notices(&self) -> Vec<&'static str> {
+        let is_deaf = self.nodes.len() > 1 && self.nodes.iter().all(|node| node.load.processes.is_none());
+        let notices = [
+            (is_deaf, "No node is heard from; is Kafka up?"),
+            (self.paused, "Automatic actions are paused; `relume unpause` resumes them."),
+            (self.breaker_open, "The breaker is open; `relume unpause` resets it."),
+            (self.incident, "Many jobs have stalled at once, and their restarts are held."),
+        ];
+        notices.into_iter().filter_map(|(holds, notice)| holds.then_some(notice)).collect()
+    }
+
+    pub fn at_risk_core_seconds(&self) -> f64 {
+        self.jobs.iter().filter_map(|job| job.at_risk_core_seconds).fold(0.0, |sum, it| sum + it)
+    }
+
+    /// Those in trouble, then those that run by what they would lose, then those that have finished.
+    pub fn jobs_by_urgency(&self) -> Vec<&JobStatus> {
+        let troubled: std::collections::HashSet<_> =
+            self.findings.iter().filter_map(|it| Some(&it.about.as_ref()?.job_id)).collect();
+        let mut jobs: Vec<_> = self.jobs.iter().collect();
+        jobs.sort_by_cached_key(|job| {
+            let is_troubled = troubled.contains(&job.job_id) || job.note.is_some() || job.state == "lost";
+            // By the minute, so that rows do not trade places with every sample.
+            (job.finished, !is_troubled, std::cmp::Reverse(job.at_risk_core_seconds.map(|it| it as u64 / 60)))
+        });
+        jobs
+    }
+}
+
+impl NodeStatus {
+    pub fn state(&self) -> String {
+        let heard = match self.load.processes {
+            _ if self.standing.twin => "claimed by two agents",
+            _ if self.standing.lost => "lost",
+            _ if self.live => "up",
+            Some(_) => "catching up",
+            None => "silent",
+        };
+        let standing = match (self.standing.drained, self.standing.probation) {
+            (true, _) => ", drained",
+            (false, true) => ", on probation",
+            (false, false) => "",
+        };
+        format!("{heard}{standing}")
+    }
+
+    pub const HEADER: [&str; 6] = ["NODE", "STATE", "PROCESSES", "CPU", "FREE MEMORY", "SLOTS"];
+
+    pub fn row(&self) -> [String; 6] {
+        [
+            self.node.to_string(),
+            self.state(),
+            or_dash(self.load.processes, |count| count.to_string()),
+            or_dash(self.load.cpu_busy_share, percent),
+            or_dash(self.load.memory_available_bytes, size),
+            or_dash(self.standing.slots, |slots| format!("{} of {slots}", self.standing.slots_used)),
+        ]
+    }
+}
+
+fn of(limit: Option<String>) -> String {
+    limit.map_or_else(String::new, |limit| format!(" of {limit}"))
+}
+
+impl JobStatus {
+    pub fn place(&self) -> String {
+        or_dash(self.node.as_ref(), ToString::to_string)
+    }
+
+    pub fn progress(&self) -> String {
+        or_dash(self.step, |step| format!("{step}{}", of(self.total.map(|total| total.to_string()))))
+    }
+
+    pub fn cpu(&self) -> String {
+        or_dash(self.cpu_cores, |cores| format!("{cores:.2}"))
+    }
+
+    pub fn memory(&self) -> String {
+        or_dash(self.memory_bytes, |bytes| size(bytes) + &of(self.memory_limit_bytes.map(size)))
+    }
+
+    pub fn last_checkpoint(&self, now: Timestamp) -> String {
+        or_dash(self.checkpoint_time.zip(self.checkpoint.as_ref()), |(time, path)| {
+            format!("{}, {path}", ago(time, now))
+        })
+    }
+
+    pub fn end(&self, now: Timestamp) -> String {
+        or_dash(self.expected_end, |end| until(end, now))
+    }
+
+    pub fn at_risk(&self) -> String {
+        let cores = self.at_risk_core_seconds.filter(|&it| it >= 36.0);
+        let cores = cores.map_or_else(String::new, |it| format!(" ({} core-hours)", core_hours(it)));
+        or_dash(self.at_risk_seconds, |time| span(seconds(time)) + &cores)
+    }
+}

@@ -1,0 +1,42 @@
+//! Reading and signalling a Linux host: /proc, cgroups, process trees and GPUs.
+
+pub mod environ;
+pub mod orphans;
+pub mod process;
+pub mod process_tree;
+pub mod procfs;
+pub mod sampler;
+#[doc(hidden)]
+pub mod testing;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use relume_protocol::id::{NodeName, is_name_char};
+
+/// This host's name, as a node's.
+pub fn host_name() -> NodeName {
+    let name = rustix::system::uname().nodename().to_string_lossy().replace(|c| !is_name_char(c), "-");
+    name.parse().or_else(|_| "localhost".parse()).expect("the fallback is a valid name")
+}
+
+/// glibc would give each of an agent's mostly idle threads a heap of its own.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it sets a parameter of the allocator, and may be called at any time.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
+/// Starts a named thread.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::thread::JoinHandle<T> {
+    std::thread::Builder::new().name(name.to_owned()).spawn(work).expect("the system has room for a thread")
+}
+
+/// A panic on one thread must not take the job's runner down with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

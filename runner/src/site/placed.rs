@@ -1,0 +1,159 @@
+//! The runner of a submitted job, as an agent starts it.
+//!
+//! It becomes the job's user before it opens any path of the job's. It claims the job last, so that a node which
+//! cannot run the job fences no other. Until then, what goes wrong goes to the agent by standard error.
+
+use std::fs::{self, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use relume_host::process::close_inherited;
+use relume_protocol::command::Start;
+use relume_protocol::event::{Event, Outcome};
+use relume_protocol::id::{self, JobId};
+use relume_protocol::job_file::JobFile;
+use relume_protocol::settings_file::SettingsError;
+use relume_protocol::submission::Submission;
+use relume_store::fence::{Fence, FenceError};
+use relume_store::{Access, Store, StoreError};
+use serde::{Deserialize, Serialize};
+
+use crate::applications::AdaptedJob;
+use crate::checkpoint::{Tracker, standing_of};
+use crate::journal::{self, Journal, JournalError, Record};
+use crate::site::User;
+use crate::socket::Address;
+use crate::store_lease::StoreLease;
+use crate::supervisor::Placed;
+use crate::{Connection, Place, Runner, identity};
+
+/// The first argument with which either binary is a runner.
+pub const SUBCOMMAND: &str = "runner";
+/// It marks the processes of one placement.
+pub const PLACEMENT_VARIABLE: &str = "RELUME_PLACEMENT";
+
+/// The exit status of a runner that could not use the store: `EX_TEMPFAIL`.
+pub const NO_STORE_STATUS: u8 = 75;
+
+/// The status with which a runner exits after this failure.
+pub fn status_of(failure: &Failure) -> u8 {
+    if failure.is::<StoreError>() || failure.is::<FenceError>() { NO_STORE_STATUS } else { 1 }
+}
+
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// What the agent writes to the runner's standard input.
+#[derive(Serialize, Deserialize)]
+pub struct Assignment {
+    pub start: Start,
+    pub submission: Submission,
+    pub store: Access,
+    pub agent: Address,
+}
+
+pub fn placement_mark(job: &JobId, placement: u32) -> String {
+    format!("{job}.{placement}")
+}
+
+/// Where the job's output goes, and relume's own lines about it.
+pub fn output_path(folder: &Path, job: &JobId) -> PathBuf {
+    folder.join(format!("relume-{job}.out"))
+}
+
+/// Reads its assignment, and runs the job until it ends or leaves. `on_event` gets each event, and the job's folder.
+pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
+    close_inherited()?;
+    let _ = rustix::thread::set_name(c"relume-runner");
+    let Assignment { start, mut submission, store, agent } = serde_json::from_reader(std::io::stdin())?;
+    rustix::stdio::dup2_stdin(fs::File::open("/dev/null")?)?;
+    let (id, placement) = (start.about.job_id.clone(), start.placement);
+    if start.uid != rustix::process::geteuid().as_raw() {
+        let user = User::find(&start.uid.to_string())?;
+        store.provide_for(&id, user.uid, user.gid);
+        user.assume()?;
+        for (name, value) in [("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)] {
+            submission.environment.entry(name.into()).or_insert_with(|| value.clone());
+        }
+    }
+    rustix::process::umask(rustix::fs::Mode::from_bits_truncate(submission.umask & 0o077));
+    submission.environment.insert(PLACEMENT_VARIABLE.into(), placement_mark(&id, placement));
+    let brief = |error: SettingsError| format!("{:?}: {}", error.path, error.problem);
+    let file = JobFile::from_text(&submission.path, &submission.text).map_err(brief)?;
+    let adapted = AdaptedJob::new(file, Some(submission.environment))?;
+    let placements = adapted.job.folder.join(identity::STATE_FOLDERS).join(id.as_str());
+    let adapted = adapted.in_workspace(placements.join(crate::WORKSPACE)).map_err(brief)?;
+    let job = &adapted.job;
+    crate::check_host(job)?;
+
+    let path = output_path(&job.folder, &id);
+    let output = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(&path)
+        .map_err(|cause| format!("cannot write {path:?}: {cause}"))?;
+    let state = placements.join(placement.to_string());
+    if !start.has_run {
+        crate::check_guess(&adapted, &state)?;
+    }
+    let (mut journal, mut past) = match Journal::open(&state) {
+        Err(JournalError::Locked(_)) => return Ok(()),
+        opened => opened?,
+    };
+    journal.note(&Record::job(id.clone(), &state, true));
+    journal.commit(&Record::Command(job.command.clone()))?;
+    let connection = Connection::to(&agent, &id)?;
+
+    let store = if store.is_empty() {
+        Store::of_job(&Access::folder(&placements), &"store".parse()?)?
+    } else {
+        Store::of_job(&store, &id)?
+    };
+    let mut fence = Fence::open(store.log(), Some(placement), id::random())?;
+    if start.has_run && fence.state().attempt == 0 {
+        return Err(
+            "the store here does not have the job's log, so it is not the one that the job's last node used"
+                .into(),
+        );
+    }
+    let (attempts, mut finished) = match super::claim::take_over(&mut fence) {
+        // The order came late or twice, and the job has its runner.
+        Err(FenceError::Fenced(_)) => return Ok(()),
+        taken => taken?,
+    };
+    rustix::stdio::dup2_stdout(&output).and_then(|()| rustix::stdio::dup2_stderr(&output))?;
+    let allows = job.allows(false);
+    if attempts > 0 && !allows.restart && !allows.resume && finished.is_none() {
+        tracing::warn!("the job may have run on another node, and its settings allow no restart");
+        finished = Some(Outcome::Failed);
+    }
+
+    past.attempts = attempts;
+    let mut standings = Vec::new();
+    for earlier in (1..placement).map(|earlier| journal::peek(&placements.join(earlier.to_string()))) {
+        past.unconfirmed.extend(earlier.unconfirmed);
+        past.began = past.began.or(earlier.began);
+        if earlier.steps != Default::default() {
+            past.steps = earlier.steps;
+        }
+        // A file's bytes may not show that it is torn, or not the job's.
+        standings.extend(earlier.standings.into_iter().filter(|(_, standing)| !standing.is_usable()));
+    }
+    standings.extend(fence.state().sets.iter().map(standing_of));
+    let ownership = identity::ownership(&adapted, &state, &past);
+    let mut tracker =
+        job.checkpoint.as_ref().map(|spec| Tracker::new(spec, &job.folder, &state, &standings, ownership));
+    if let Some(tracker) = tracker.as_mut()
+        && attempts == 0
+        && !adapted.adopts_checkpoints()
+    {
+        crate::start_over(tracker, None, &mut journal)?;
+    }
+    let place = Place::Site(
+        Placed { placement, action: start.action, finished },
+        Arc::new(StoreLease::new(store, placement, fence)),
+    );
+    let folder = job.folder.clone();
+    Runner { adapted, id, journal, past, tracker, state, place }
+        .run(connection, false, |event| on_event(event, &folder))?;
+    Ok(())
+}
