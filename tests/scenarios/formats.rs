@@ -1,11 +1,12 @@
 //! What the first release stored, in `tests/formats`, opens whole; and a newer version is refused and left as it is.
 
-use polars::prelude::{Column, ParquetReader, ParquetWriter, SerReader};
-use relume_agent::runner::journal;
+use polars_core::prelude::Column;
+use polars_io::prelude::{ParquetReader, ParquetWriter, SerReader};
 use relume_agent::spool::Spool;
 use relume_analytics::features::View;
 use relume_analytics::model::Model;
 use relume_protocol::frame::{Decoder, Part};
+use relume_runner::journal;
 use relume_store::fence::Fence;
 use relume_store::{Access, Store};
 
@@ -48,6 +49,29 @@ fn each_sample_opens_whole() {
     let api = up.api();
     let job = &api.json("/api/v1/status")["jobs"][0];
     assert!(job["checkpoint"] == "/srv/state.1" && job["deadline"].is_string(), "{job}");
+}
+
+#[test]
+#[ignore = "needs root: run tests/services/run.sh"]
+fn the_jobs_that_a_power_cut_left_unfinished_go_on_from_their_saves() {
+    let scene = samples();
+    // A submitted job's folder is sealed into its submission.
+    scene.write(
+        "resume.sh",
+        "hostname n1; ip link set lo up; mount -t tmpfs none /srv; tar -xzf unfinished.tar.gz -C /srv; out=$PWD; cd /srv
+        relume run --no-agent local/job.toml
+        relume up --state-dir up --socket socket --allow-root-jobs &
+        until relume events --json --url 127.0.0.1:9470 | grep job_finished > finished; do sleep 0.1; done
+        cat local/result submitted/result finished > $out/results",
+    );
+    let mut host =
+        scene.start("host", "unshare", "--pid --fork --kill-child --net --uts --mount-proc sh -e resume.sh");
+    assert_eq!(host.status(), Some(0), "{}", host.log());
+    let results = scene.read("results");
+    assert!(
+        results.starts_with("saved\nsaved\n") && results.contains(r#""outcome":"succeeded","attempts":2"#),
+        "{results}"
+    );
 }
 
 #[test]
