@@ -19,6 +19,7 @@ from verdict import Run, compare_at_save, compare_files, compare_thermo, runs_of
 
 # A job of a few milliseconds may be over before the kill, or be killed too soon.
 TRIES = 6
+SORTING_PERIODS = (7, 13, 29, 41)
 BANNER = "LAMMPS ("
 
 
@@ -28,7 +29,7 @@ def events(path: Path, name: str) -> list[dict[str, Any]]:
 
 
 def halfway_row(plain: list[Run]) -> tuple[int, int] | None:
-    """The run and the step of the first thermo row after half of all steps, unless that is after three quarters."""
+    """The run and the step of the first thermo row between half and three quarters of all steps."""
     total, before = sum(max(run.rows) - min(run.rows) for run in plain if run.rows), 0
     for index, run in enumerate(plain):
         for step in run.rows:
@@ -58,7 +59,19 @@ def kill_halfway(pid: int, screen: Path, row: tuple[int, int] | None, cpu: float
         pass
 
 
-def attempt(relume: str, examples: Path, place: Path, baseline: dict[str, Any], share: float) -> dict[str, Any]:
+def control(examples: Path, name: str, place: Path, period: int) -> list[Run]:
+    """An undisturbed run without relume. It sorts its atoms at other steps, and so rounds differently."""
+    script = scratch_copy(examples, name, place / "control") / Path(name).name
+    script.write_bytes(f"atom_modify sort {period} 0\n".encode() + script.read_bytes())
+    command = ["lmp", "-in", script.name]
+    done = subprocess.run(command, cwd=script.parent, env=ENVIRONMENT, capture_output=True, check=False)
+    shutil.rmtree(place / "control")
+    return runs_of(done.stdout.decode(errors="replace")) if done.returncode == 0 else []
+
+
+def attempt(
+    relume: str, examples: Path, place: Path, baseline: dict[str, Any], share: float
+) -> dict[str, Any]:
     name, plain = baseline["input"], runs_of((place / "screen").read_text(errors="replace"))
     folder = scratch_copy(examples, name, place / "killed")
     screen, log, said = place / "killed.screen", place / "killed.events", place / "killed.said"
@@ -85,21 +98,37 @@ def attempt(relume: str, examples: Path, place: Path, baseline: dict[str, Any], 
 
     texts = screen.read_text(errors="replace").split(BANNER)[1:]
     killed, last = runs_of(texts[0]), runs_of(texts[-1])
-    is_exact, faults = compare_thermo(plain, last)
+    is_exact, faults = compare_thermo(plain, last, [])
+    needs_controls = bool(faults)
+    if needs_controls:
+        controls = [control(examples, name, place, period) for period in SORTING_PERIODS]
+        is_exact, faults = compare_thermo(plain, last, controls)
     faults += compare_files(place / "plain" / examples.name / Path(name).parent, folder)
-    faults += [f"it ended with status {status} after {len(attempts)} attempts"] * (status != 0 or len(attempts) > 2)
+    faults += [f"it ended with status {status} after {len(attempts)} attempts"] * (
+        status != 0 or len(attempts) > 2
+    )
     has_resumed, index = bool(attempts[-1].get("checkpoint")), len(plain) - len(last)
-    at_save = compare_at_save(killed[index], last[0]) if has_resumed and last and 0 <= index < len(killed) else None
+    at_save = (
+        compare_at_save(killed[index], last[0]) if has_resumed and last and 0 <= index < len(killed) else None
+    )
     faults += at_save or []
     if faults:
         outcome = "differs"
     elif not has_steps:
         outcome = "takes no step"
-    elif len(attempts) == 1 or (len(killed) == len(plain) and "Loop time" in texts[0].split("Per MPI rank")[-1]):
+    elif len(attempts) == 1 or (
+        len(killed) == len(plain) and "Loop time" in texts[0].split("Per MPI rank")[-1]
+    ):
         outcome = "killed too late"
     else:
         outcome = "resumed" if has_resumed else "began again"
-    return {"outcome": outcome, "is_exact": is_exact, "was_compared_at_save": at_save is not None, "detail": faults}
+    return {
+        "outcome": outcome,
+        "is_exact": is_exact,
+        "needs_controls": needs_controls,
+        "was_compared_at_save": at_save is not None,
+        "detail": faults,
+    }
 
 
 def main() -> None:

@@ -37,7 +37,11 @@ def runs_of(screen: str) -> list[Run]:
             run.names = lines[0].split() if lines else []
             for line in lines[1:]:
                 words = line.split()
-                if "Step" in run.names and len(words) == len(run.names) and re.fullmatch(r"[-+.\de\snaif]+", line):
+                if (
+                    "Step" in run.names
+                    and len(words) == len(run.names)
+                    and re.fullmatch(r"[-+.\de\snaif]+", line)
+                ):
                     run.rows[int(words[run.names.index("Step")])] = [float(word) for word in words]
         runs.append(run)
     return runs
@@ -47,12 +51,21 @@ def is_same(a: float, b: float) -> bool:
     return abs(a - b) <= SAME * max(abs(a), abs(b)) + 1e-9 or (a != a and b != b)
 
 
-def compare_thermo(plain: list[Run], resumed: list[Run]) -> tuple[bool, list[str]]:
-    """Whether every value is the same, and the faults. `resumed` are the last of the script's runs."""
-    faults, is_exact = [], True
-    # A minimization that has resumed takes another path, and stops at another step.
+@dataclass
+class Deviation:
+    """Of a column's mean, over the rows that two runs of one script have in common."""
+
+    plain: float
+    other: float
+    allowed: float
+
+
+def deviations(plain: list[Run], other: list[Run]) -> tuple[dict[str, Deviation], list[str]]:
+    """The columns that differ, and the runs whose steps do. `other` are the last runs of the script."""
+    found, faults = {}, []
+    # A minimization from other positions stops at another step.
     has_other_steps = False
-    for index, (base, ours) in enumerate(zip(plain[-len(resumed) :], resumed, strict=False)):
+    for index, (base, ours) in enumerate(zip(plain[-len(other) :], other, strict=False)):
         if not base.rows or not ours.rows:
             continue
         has_other_steps |= base.is_minimization and max(base.rows) != max(ours.rows)
@@ -68,17 +81,36 @@ def compare_thermo(plain: list[Run], resumed: list[Run]) -> tuple[bool, list[str
         for column, name in enumerate(base.names):
             if name in TIMINGS | {"Step"} or all(is_same(a[column], b[column]) for a, b in pairs):
                 continue
-            is_exact = False
             theirs, mine = (statistics.fmean(pair[side][column] for pair in pairs) for side in (0, 1))
             values = [row[column] for row in base.rows.values()]
             spread = statistics.pstdev(values[len(values) // 3 :] if len(values) > 5 else values)
-            if not abs(theirs - mine) <= DEVIATIONS * spread + 1e-3 * abs(theirs):
-                faults.append(f"run {index} of the rest: {name} is {mine:.6g}, not {theirs:.6g} ± {spread:.3g}")
-    return is_exact, faults
+            allowed = DEVIATIONS * spread + 1e-3 * abs(theirs)
+            found[f"run {index} of the rest: {name}"] = Deviation(theirs, mine, allowed)
+    return found, faults
+
+
+def same_stretch(control: list[Run], resumed: list[Run]) -> list[Run]:
+    """The part of an undisturbed run that comes after the resumed one's save."""
+    first, *later = control[-len(resumed) :]
+    saved = min(resumed[0].rows, default=0)
+    rows = {saved: [], **{step: row for step, row in first.rows.items() if step > saved}}
+    return [Run(first.names, rows, first.is_minimization), *later]
+
+
+def compare_thermo(plain: list[Run], resumed: list[Run], controls: list[list[Run]]) -> tuple[bool, list[str]]:
+    """Whether all values are the same, and the faults. `controls` show what rounding alone does."""
+    found, faults = deviations(plain, resumed)
+    by_rounding = [deviations(plain, same_stretch(control, resumed))[0] for control in controls if control]
+    for name, it in found.items():
+        chaos = max((abs(them[name].other - it.plain) for them in by_rounding if name in them), default=0)
+        allowed = max(it.allowed, DEVIATIONS * chaos)
+        if not abs(it.plain - it.other) <= allowed:
+            faults.append(f"{name} is {it.other:.6g}, not {it.plain:.6g} ± {allowed:.3g}")
+    return not found, faults
 
 
 def compare_at_save(killed: Run, resumed: Run) -> list[str] | None:
-    """The energies and sizes that both attempts printed for the step of the save, if the first printed any."""
+    """The energies and sizes that both attempts printed for the step of the save, if any."""
     step = min(resumed.rows, default=None)
     if step not in killed.rows or step is None:
         return None
