@@ -8,6 +8,8 @@ from pathlib import Path
 # They depend on the machine, not on the simulation.
 TIMINGS = {"CPU", "S/CPU", "T/CPU", "CPULeft"}
 SAME = 1e-5
+# A sum that should be zero, such as a shear stress, is rounded to this share of its row's largest value.
+NOISE = 1e-10
 # Once trajectories have parted, a column's mean may be off by so many of its standard deviations.
 DEVIATIONS = 2.0
 
@@ -84,7 +86,7 @@ def deviations(plain: list[Run], other: list[Run]) -> tuple[dict[str, Deviation]
             theirs, mine = (statistics.fmean(pair[side][column] for pair in pairs) for side in (0, 1))
             values = [row[column] for row in base.rows.values()]
             spread = statistics.pstdev(values[len(values) // 3 :] if len(values) > 5 else values)
-            allowed = DEVIATIONS * spread + 1e-3 * abs(theirs)
+            allowed = DEVIATIONS * spread + 1e-3 * abs(theirs) + NOISE * max(map(abs, pairs[-1][0]))
             found[f"run {index} of the rest: {name}"] = Deviation(theirs, mine, allowed)
     return found, faults
 

@@ -9,12 +9,13 @@ const SUFFIXES: [&str; 7] = ["/omp", "/opt", "/gpu", "/intel", "/kk", "/kk/host"
 
 /// They keep nothing from step to step, or restart files hold what they keep.
 const FIX_FAMILIES: &str = "nve nvt npt nph nphug rigid qeq wall spring";
+/// `widom` is left out: after a restart it makes no more insertions.
 const FIXES: &str = "accelerate/cos adapt addforce addtorque atom/swap ave/atom ave/chunk ave/correlate ave/histo \
     ave/histo/weight ave/time aveforce balance bond/break bond/create bond/create/angle bond/swap box/relax \
     charge/regulation cmap deform deposit drag efield ehex enforce2d evaporate freeze gcmc gravity grem halt heat \
     indent langevin lineforce momentum move msst oneway planeforce press/berendsen print property/atom rattle \
     recenter restrain setforce shake srd store/force store/state temp/berendsen temp/csld temp/csvr temp/rescale \
-    thermal/conductivity viscosity viscous widom";
+    thermal/conductivity viscosity viscous";
 /// What they report is a sum over the run so far, which begins again at zero.
 const FIXES_WITH_TOTALS: &str = "bond/break bond/create bond/create/angle bond/swap charge/regulation evaporate \
     langevin msst thermal/conductivity viscosity";
@@ -33,13 +34,15 @@ const PAIR_FAMILIES: &str = "adp agni airebo atm beck body bop born brownian buc
 const PAIRS_WITH_OWN_STATE: &str = "kim srp tracker";
 
 /// A family or style, a keyword, its value unless any but `no` will do, and what is then lost.
-const OPTIONS_WITH_OWN_STATE: [(&str, &str, Option<&str>, &str); 11] = [
+const OPTIONS_WITH_OWN_STATE: [(&str, &str, Option<&str>, &str); 13] = [
     ("ave", "ave", Some("running"), "the average so far"),
     ("ave", "ave", Some("window"), "the earlier averages"),
     ("ave", "overwrite", None, "the average so far"),
     ("wall", "wiggle", None, "the phase of the wall"),
     ("rigid", "infile", None, "the bodies' properties"),
     ("langevin", "gjf", None, "the last random forces"),
+    ("rigid/nvt/small", "mol", None, "the number of bodies that the thermostat began with"),
+    ("rigid/npt/small", "mol", None, "the number of bodies that the thermostat began with"),
     ("qeq", "file", None, "what was written to that file"),
     ("balance", "out", None, "what was written to that file"),
     ("chunk", "ids", Some("once"), "the chunks' first members"),
@@ -82,7 +85,7 @@ pub fn check_options(command: &Command) -> Result<(), Refusal> {
     for (owner, keyword, value, lost) in OPTIONS_WITH_OWN_STATE {
         let is_given =
             command.option(keyword).is_some_and(|given| value.map_or(given != "no", |value| value == given));
-        if owner == family(style(command)) && is_given {
+        if [style(command), family(style(command))].contains(&owner) && is_given {
             let option = [keyword].into_iter().chain(value).collect::<Vec<_>>().join(" ");
             let problem = format!("`{option}` needs {lost}, which no restart file holds");
             return Err(command.refuse(problem, &format!("Leave out `{option}`")));

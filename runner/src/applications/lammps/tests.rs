@@ -196,6 +196,10 @@ fn what_relume_is_not_sure_of_is_refused_with_its_line() {
         ("fix 1 all langevin 1 1 1 7 gjf vhalf\nrun 900", "in.x:4: `gjf` needs the last random forces"),
         ("minimize 0 0 900 900\nrun 0", "in.x:4: a minimization that resumes takes another path"),
         ("fix 1 all qeq/comb 1 0.1 file q\nrun 900", "in.x:4: `file` needs what was written"),
+        (
+            "fix 1 all rigid/nvt/small molecule temp 1 1 1 mol m\nrun 900",
+            "in.x:4: `mol` needs the number of bodies",
+        ),
         ("include absent", "in.x:4: relume cannot read \"absent\""),
     ] {
         let refusal = plan_in(Path::new("/nowhere"), &format!("{BOX}{commands}")).unwrap_err().0;
