@@ -8,6 +8,7 @@ use anyhow::Context;
 use relume_collector::https;
 use relume_protocol::config::Config;
 use relume_protocol::event::json_line;
+use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,7 +18,7 @@ use crate::daemon::Wrong;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Client {
-    http: ureq::Agent,
+    http: reqwest::blocking::Client,
     /// Tried in turn, until one takes the connection.
     bases: Vec<String>,
     token: Option<String>,
@@ -62,55 +63,39 @@ impl Client {
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        self.call("GET", path, Vec::new())
+        self.call(Method::GET, path, Vec::new())
     }
 
     pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> anyhow::Result<T> {
-        self.call("POST", path, json_line(body))
+        self.call(Method::POST, path, json_line(body))
     }
 
-    fn call<T: DeserializeOwned>(&self, method: &str, path: &str, body: Vec<u8>) -> anyhow::Result<T> {
+    fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<T> {
         let mut failures = Vec::new();
         for base in &self.bases {
-            let mut request =
-                ureq::http::Request::builder().method(method).uri(format!("{base}/api/v1/{path}"));
+            let mut request = self.http.request(method.clone(), format!("{base}/api/v1/{path}"));
             if let Some(token) = &self.token {
-                request = request.header("Authorization", format!("Bearer {token}"));
+                request = request.bearer_auth(token);
             }
-            let request = request
-                .body(&body[..])
-                .with_context(|| Wrong(format!("{base:?} is not a collector's address")))?;
-            match self.http.run(request) {
+            let error = match request.body(body.clone()).send() {
                 Ok(response) => return read(base, response),
+                Err(error) => error,
+            };
+            let cause = https::cause_of(&error);
+            if error.is_builder() {
+                return Err(Wrong(format!("{base:?} is not a collector's address: {cause}")).into());
+            } else if method == Method::POST && !error.is_connect() {
                 // A request that may have arrived is not made again.
-                Err(error) if method == "POST" && !never_connected(&error) => {
-                    anyhow::bail!("{base} did not answer ({error}); `relume events` shows whether it acted");
-                }
-                Err(error) => failures.push(format!("{base} ({error})")),
+                anyhow::bail!("{base} did not answer ({cause}); `relume events` shows whether it acted");
             }
+            failures.push(format!("{base} ({cause})"));
         }
         anyhow::bail!("no collector answers at {}; start one, or correct the address", failures.join(" or "))
     }
 }
 
-fn never_connected(error: &ureq::Error) -> bool {
-    use std::io::ErrorKind::{ConnectionRefused, HostUnreachable, InvalidData, NetworkUnreachable};
-    match error {
-        // A failed TLS handshake is invalid data.
-        ureq::Error::Io(error) => {
-            matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable | InvalidData)
-        }
-        other => matches!(
-            other,
-            ureq::Error::HostNotFound
-                | ureq::Error::ConnectionFailed
-                | ureq::Error::Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve)
-        ),
-    }
-}
-
-fn read<T: DeserializeOwned>(base: &str, response: ureq::http::Response<ureq::Body>) -> anyhow::Result<T> {
-    let (status, body) = (response.status(), response.into_body().into_reader());
+fn read<T: DeserializeOwned>(base: &str, response: reqwest::blocking::Response) -> anyhow::Result<T> {
+    let (status, body) = (response.status(), response);
     if status.is_success() {
         return serde_json::from_reader(BufReader::new(body))
             .with_context(|| format!("{base} does not answer as a relume collector does"));

@@ -74,13 +74,15 @@ pub fn connect(config: &Config) -> anyhow::Result<Bus> {
 }
 
 /// Why the site's store cannot be used, if it cannot.
-pub fn store(config: &Config) -> Result<Access, String> {
-    let access = Access::new(config.stores()?, &config.s3).map_err(|error| error.to_string())?;
+pub fn store(config: &Config) -> anyhow::Result<Access> {
+    let urls = config.stores().map_err(Wrong)?;
+    let access = Access::new(urls.clone(), &config.s3)?;
     // It may yet be mounted.
-    for url in config.stores()?.iter().filter(|url| matches!(url, StoreUrl::Folder(path) if !path.is_dir())) {
+    for url in urls.iter().filter(|url| matches!(url, StoreUrl::Folder(path) if !path.is_dir())) {
         tracing::warn!("the store {url} is not there; mount it, or correct the settings");
     }
-    access.open().map(|_| access.clone()).map_err(|error| error.to_string())
+    access.open()?;
+    Ok(access)
 }
 
 /// Yields when the process gets INT or TERM.

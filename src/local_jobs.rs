@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use relume_collector::explanation::Records;
 use relume_control::cluster::ClusterState;
+use relume_control::predictors::Predictors;
 use relume_control::status::Status;
 use relume_protocol::event::Entry;
 use relume_protocol::id::stable_hash;
@@ -57,14 +58,13 @@ pub fn all() -> Vec<LocalJob> {
 pub fn status(jobs: &[LocalJob]) -> Status {
     let mut status = Status::default();
     for job in jobs {
-        let mut cluster = ClusterState::default();
+        let (mut cluster, mut predictors) = (ClusterState::default(), Predictors::default());
         // A runner is told only what counted, and nothing of terms.
-        let applied = job
-            .entries
-            .iter()
-            .filter(|&entry| cluster.apply(&Entry { in_term: None, ..entry.clone() }).is_ok());
+        let applied = job.entries.iter().filter(|&entry| {
+            predictors.apply(&mut cluster, &Entry { in_term: None, ..entry.clone() }).is_ok()
+        });
         if let Some(about) = applied.filter_map(|entry| entry.event.about.clone()).last() {
-            status.add_local(&about.job_id, &cluster, job.is_live, Timestamp::now());
+            status.add_local(&about.job_id, &cluster, &predictors, job.is_live, Timestamp::now());
         }
     }
     status

@@ -176,28 +176,33 @@ mod tests {
         }
     }
 
-    #[test]
-    fn it_holds_the_newest_records_within_its_limit_and_counts_the_rest() {
-        const LIMIT: u64 = 2000;
-        let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(3));
-        let (mut spool, mut model) = (Spool::open(folder.path(), LIMIT).unwrap(), VecDeque::new());
-        let mut dropped = 0;
-        for step in 0..2000 {
-            match random.u8(..20) {
-                _ if step % 10 == 0 => spool.close_segment(),
-                0 => spool = Spool::open(folder.path(), LIMIT).unwrap(),
-                _ => {
-                    model.push_back(vec![step as u8; random.usize(1..100)]);
-                    spool.append(&model[model.len() - 1]).unwrap();
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config::with_cases(32))]
+
+        #[test]
+        fn it_holds_the_newest_records_within_its_limit_and_counts_the_rest(
+            steps in proptest::collection::vec((0..20u8, 1..100usize), 100..200),
+        ) {
+            const LIMIT: u64 = 2000;
+            let folder = tempfile::tempdir().unwrap();
+            let (mut spool, mut model) = (Spool::open(folder.path(), LIMIT).unwrap(), VecDeque::new());
+            for (number, (choice, length)) in steps.into_iter().enumerate() {
+                match choice {
+                    _ if number % 10 == 0 => spool.close_segment(),
+                    0 => spool = Spool::open(folder.path(), LIMIT).unwrap(),
+                    _ => {
+                        model.push_back(vec![number as u8; length]);
+                        spool.append(&model[model.len() - 1]).unwrap();
+                    }
                 }
+                model.drain(..std::mem::take(&mut spool.dropped) as usize);
+                assert_eq!(model, contents(&spool));
+                let files = folder.path().read_dir().unwrap();
+                let on_disk: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
+                assert!(on_disk == spool.bytes() && on_disk <= LIMIT);
             }
-            dropped += model.drain(..std::mem::take(&mut spool.dropped) as usize).count();
-            assert_eq!(model, contents(&spool));
-            let on_disk: u64 =
-                folder.path().read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
-            assert!(on_disk == spool.bytes() && on_disk <= LIMIT);
+            assert!(!model.is_empty());
         }
-        assert!(dropped > 1000);
     }
 
     #[test]

@@ -1,47 +1,43 @@
 //! An HTTP client for the site's own services.
 
+use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::{self, PemObject};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use reqwest::Certificate;
+use reqwest::blocking::Client;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read the certificates in {path:?}: {cause}")]
-pub struct TrustError {
-    path: PathBuf,
-    cause: pem::Error,
+pub enum ClientError {
+    #[error("cannot read the certificates in {path:?}: {cause}")]
+    Trust { path: PathBuf, cause: Box<dyn Error + Send + Sync> },
+    #[error("cannot make an HTTP client: {}", cause_of(.0))]
+    Setup(#[from] reqwest::Error),
 }
 
-fn trust(ca_file: Option<&Path>) -> Result<TlsConfig, TrustError> {
-    let read = |path: &Path| {
-        let found: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-        found.map_err(|cause| TrustError { path: path.to_owned(), cause })
-    };
-    let roots = ca_file.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), read)?;
-    let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    #[expect(
-        deprecated,
-        reason = "the S3 client brings ring already, and the other provider is a second C library"
-    )]
-    let builder = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-    Ok(builder.root_certs(RootCerts::new_with_certs(&roots)).build())
-}
-
-/// For requests to `urls`. It trusts `ca_file`, or else the system's authorities. A status is no error to it.
-pub fn client(
-    urls: &[String],
-    ca_file: Option<&Path>,
-    patience: Duration,
-) -> Result<ureq::Agent, TrustError> {
-    // A site's proxy leads out of the cluster, and should not see a token.
-    let mut config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    if urls.iter().any(|url| url.to_ascii_lowercase().starts_with("https")) {
-        config = config.tls_config(trust(ca_file)?);
+/// For requests to `urls`. It trusts `ca_file`, or else the system's authorities.
+pub fn client(urls: &[String], ca_file: Option<&Path>, patience: Duration) -> Result<Client, ClientError> {
+    let needs_tls = urls.iter().any(|url| url.to_ascii_lowercase().starts_with("https"));
+    let mut client = Client::builder()
+        // A site's proxy leads out of the cluster, and should not see a token.
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(patience)
+        .connect_timeout(CONNECT_WITHIN)
+        .tls_built_in_root_certs(needs_tls && ca_file.is_none());
+    if needs_tls && let Some(path) = ca_file {
+        let read = || Ok(Certificate::from_pem_bundle(&std::fs::read(path)?)?);
+        for root in read().map_err(|cause| ClientError::Trust { path: path.to_owned(), cause })? {
+            client = client.add_root_certificate(root);
+        }
     }
-    Ok(config.timeout_global(Some(patience)).timeout_connect(Some(CONNECT_WITHIN)).build().into())
+    Ok(client.build()?)
+}
+
+/// reqwest's own message says only that a request has failed.
+pub fn cause_of(error: &reqwest::Error) -> String {
+    let chain = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
+    chain.last().unwrap_or(error).to_string()
 }

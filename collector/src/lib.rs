@@ -134,7 +134,7 @@ pub struct Collector {
 impl Collector {
     pub fn start(bus: Bus, settings: Settings) -> Result<Self, CollectorError> {
         let mut controller = Controller::new(settings.name, settings.rules, id::random());
-        controller.cluster.predictors.forecaster = settings.forecaster;
+        controller.predictors.forecaster = settings.forecaster;
         let metrics = Metrics::new();
         let restore = |entry: &relume_protocol::event::Entry| {
             controller.restore(entry).map(|()| metrics.tally.count(&entry.event))

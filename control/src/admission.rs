@@ -108,18 +108,19 @@ impl Admission<'_> {
         let of_site = |what| Ok(vec![(what, None)]);
         match ask {
             ApiRequest::Submit(job) => self.submit(caller, *job, random),
-            ApiRequest::Cancel { job } => match self.job(caller, &job)? {
-                Job { state: JobState::Requeued, slurm_job: Some(number), .. } => Err((
-                    Refusal::Conflict,
-                    format!("the job waits in Slurm's queue; end it with `scancel {number}`"),
-                )),
-                job => Ok(vec![(EventKind::CancelRequested { by: by.clone() }, Some(job.about.clone()))]),
-            },
+            ApiRequest::Cancel { job } => {
+                let job = self.job(caller, &job)?;
+                if let (JobState::Requeued, Some(number)) = (&job.state, job.slurm_job()) {
+                    let remedy = format!("the job waits in Slurm's queue; end it with `scancel {number}`");
+                    return Err((Refusal::Conflict, remedy));
+                }
+                Ok(vec![(EventKind::CancelRequested { by: by.clone() }, Some(job.about.clone()))])
+            }
             ApiRequest::Act { job, action: kind, to, force } => {
                 let job = self.job(caller, &job)?;
                 let node = job
-                    .node
-                    .clone()
+                    .node()
+                    .cloned()
                     .ok_or_else(|| (Refusal::Conflict, "the job is still queued".to_owned()))?;
                 to.iter().try_for_each(|to| self.node(to).map(drop))?;
                 Ok(vec![(

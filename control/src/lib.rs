@@ -8,6 +8,7 @@ pub mod cluster;
 pub mod controller;
 pub mod health;
 pub mod pace;
+pub mod predictors;
 pub mod status;
 #[doc(hidden)]
 pub mod testing;

@@ -105,12 +105,11 @@ impl Delivered {
             return (is_drain || cluster.running_on(&node).next().is_some()).then_some((node, None));
         };
         // One that is between two attempts counts, so that the firing is spent on the attempt that it was about.
-        let is_there = |job: &&Job| {
-            job.outcome().is_none() && named.as_ref().is_none_or(|node| job.node.as_ref() == Some(node))
-        };
+        let is_there =
+            |job: &&Job| job.outcome().is_none() && named.as_ref().is_none_or(|node| job.is_on(node));
         let found: Vec<_> = cluster.jobs_called(wanted).into_iter().filter(is_there).collect();
         let [job] = found[..] else { return None };
-        Some((job.node.clone()?, (!is_drain).then(|| job.about.clone())))
+        Some((job.node()?.clone(), (!is_drain).then(|| job.about.clone())))
     }
 }
 

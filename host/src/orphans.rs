@@ -7,11 +7,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use procfs_core::process::{LimitValue, Limits};
 use relume_protocol::id::stable_hash;
 use rustix::process::{Resource, Rlimit};
 
 use crate::process::{Member, everyone, marked, with_descendants};
-use crate::procfs::{Proc, numbers};
+use crate::procfs::Proc;
 
 /// How long the processes of a killed runner's attempt may take to die.
 const ORPHANS_WITHIN: Duration = Duration::from_secs(30);
@@ -57,8 +58,8 @@ fn orphans(uid: u32, name: &'static str, value: &str) -> Vec<Member> {
     // A process that CRIU restored has the variables of its first attempt, and its cradle those of this one.
     let mut proc = Proc::host();
     let has_limit = |member: &Member| {
-        let limits = member.is_of(uid).then(|| proc.read(&format!("{}/limits", member.pid))).flatten();
-        numbers(limits.unwrap_or_default(), ["Max file locks"]) == [Some(limit_of(value))]
+        let is_marked = |limits: Limits| matches!(limits.max_file_locks.soft_limit, LimitValue::Value(locks) if locks == limit_of(value));
+        member.is_of(uid) && proc.parse(&format!("{}/limits", member.pid)).is_some_and(is_marked)
     };
     let (mut members, others): (Vec<_>, Vec<_>) = everyone().into_iter().partition(has_limit);
     members.extend(marked(others, uid, name, value));

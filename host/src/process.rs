@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::environ::{self, Environs};
-use crate::procfs::{Proc, Stat, fields};
+use crate::procfs::{Proc, Stat};
 
 /// How long a read of environments may take.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
@@ -77,14 +77,10 @@ impl Member {
 
     /// Whether the process catches the signal, or blocks it as one does to wait for it.
     pub fn handles(&self, signal: i32) -> bool {
-        let mut proc = Proc::host();
-        let status = proc.read(&format!("{}/status", self.pid)).unwrap_or_default();
-        let mask = |word: &[u8]| u128::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
-        let [caught, blocked] =
-            fields(status, ["SigCgt:", "SigBlk:"]).map(|word| word.and_then(mask).unwrap_or(0));
+        let Some(status) = Proc::host().status(self.pid) else { return false };
         // A shell blocks every signal for a moment around a fork, which says nothing of what it handles.
-        let blocks_everything = blocked.count_ones() > 28;
-        (caught | if blocks_everything { 0 } else { blocked }) >> (signal - 1) & 1 == 1
+        let blocks_everything = status.sigblk.count_ones() > 28;
+        (status.sigcgt | if blocks_everything { 0 } else { status.sigblk }) >> (signal - 1) & 1 == 1
     }
 
     /// For a process that may have ended, or may not be ours to signal.

@@ -15,7 +15,7 @@ use relume_protocol::sample::ProcessKey;
 
 use crate::environ::{self, Environs};
 use crate::process::{Member, PATIENCE, descendants, everyone, marked};
-use crate::procfs::{Proc, Stat, numbers};
+use crate::procfs::{Proc, Stat};
 
 /// Device and inode.
 pub type FileId = (u64, u64);
@@ -159,9 +159,8 @@ fn bytes_written(members: &[Member]) -> Option<u64> {
     let mut sum = 0;
     for member in members {
         // `wchar` misses what is written through a mapping, and `write_bytes` what goes to a tmpfs.
-        let [by_calls, to_disk] =
-            numbers(proc.read(&format!("{}/io", member.pid))?, ["wchar:", "write_bytes:"]);
-        sum += by_calls?.max(to_disk?);
+        let io: procfs_core::process::Io = proc.parse(&format!("{}/io", member.pid))?;
+        sum += io.wchar.max(io.write_bytes);
     }
     let writes_elsewhere = |member: &Member| member.is_srun() || member.stat.name == "ssh";
     let are_all_here =

@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 use rustix::fs::{Mode, OFlags};
 
 /// A /proc tree. The root is a parameter so that a test can write just the files it needs.
@@ -59,6 +61,15 @@ impl Proc {
                 more => length += more,
             }
         }
+    }
+
+    /// For a file that is read seldom. The sampler picks its few fields out of the bytes instead.
+    pub fn parse<T: FromRead>(&mut self, path: &str) -> Option<T> {
+        T::from_read(String::from_utf8_lossy(self.read(path)?).as_bytes()).ok()
+    }
+
+    pub fn status(&mut self, pid: u32) -> Option<Status> {
+        self.parse(&format!("{pid}/status"))
     }
 
     /// The entries of a folder whose names are numbers, rising.

@@ -123,7 +123,7 @@ fn site(config: &Config) -> Vec<Check> {
         Check::unless("Kafka", "failed", kafka.err()),
         Check::unless("collector", "failed", status.as_ref().err()),
     ];
-    match daemon::store(config).and_then(|access| access.open().map_err(|error| error.to_string())) {
+    match daemon::store(config).and_then(|access| Ok(access.open()?)) {
         Ok(stores) if stores.is_empty() => {
             checks.push(Check::unless(
                 "store",

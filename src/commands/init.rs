@@ -52,16 +52,16 @@ pub struct Args {
     kafka_secret: Vec<(String, String)>,
 }
 
-fn parse_property(text: &str) -> Result<(String, String), String> {
+fn parse_property(text: &str) -> anyhow::Result<(String, String)> {
     let (name, value) =
-        text.split_once('=').ok_or("write a name, '=' and a value, as in security.protocol=SSL")?;
-    Ok((parse_property_name(name)?, value.trim().to_owned()))
+        text.split_once('=').context("write a name, '=' and a value, as in security.protocol=SSL")?;
+    Ok((parse_property_name(name).map_err(Wrong)?, value.trim().to_owned()))
 }
 
 /// A plain path starts from here.
-fn parse_store(text: &str) -> Result<StoreUrl, String> {
+fn parse_store(text: &str) -> Result<StoreUrl, Wrong> {
     let absolute = if text.contains("://") { None } else { std::path::absolute(text).ok() };
-    absolute.map_or_else(|| text.parse(), |path| Ok(StoreUrl::Folder(path)))
+    absolute.map_or_else(|| text.parse().map_err(Wrong), |path| Ok(StoreUrl::Folder(path)))
 }
 
 /// Sticky and open to all, as /tmp is: each job's own folder in it is private.

@@ -43,11 +43,8 @@ fn count() -> clap::builder::RangedI64ValueParser<u16> {
     clap::value_parser!(u16).range(1..=1024)
 }
 
-fn parse_cores(text: &str) -> Result<f64, String> {
-    text.parse()
-        .ok()
-        .filter(|cores| (0.02..=1e4).contains(cores))
-        .ok_or_else(|| "give 0.02 cores or more".into())
+fn parse_cores(text: &str) -> anyhow::Result<f64> {
+    text.parse().ok().filter(|cores| (0.02..=1e4).contains(cores)).context("give 0.02 cores or more")
 }
 
 #[derive(clap::Subcommand)]

@@ -68,10 +68,8 @@ enum Step {
 }
 
 /// A number stands for itself: the user need be known only on the nodes.
-pub fn parse_user(text: &str) -> Result<u32, String> {
-    text.trim()
-        .parse()
-        .or_else(|_| User::find(text.trim()).map(|user| user.uid).map_err(|error| error.to_string()))
+pub fn parse_user(text: &str) -> anyhow::Result<u32> {
+    text.trim().parse().or_else(|_| Ok(User::find(text.trim())?.uid))
 }
 
 pub fn token(args: &TokenArgs, out: &mut impl Write) -> anyhow::Result<()> {

@@ -24,9 +24,9 @@ pub mod top;
 pub mod train;
 
 /// Reads a number from 0 to 1.
-fn parse_share(text: &str) -> Result<f64, String> {
+fn parse_share(text: &str) -> anyhow::Result<f64> {
     text.parse()
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
-        .ok_or_else(|| "give a share from 0 to 1".into())
+        .ok_or_else(|| anyhow::anyhow!("give a share from 0 to 1"))
 }

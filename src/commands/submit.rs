@@ -57,13 +57,13 @@ pub struct Args {
 }
 
 /// A time without an offset is this host's local time.
-fn parse_deadline(text: &str) -> Result<Timestamp, String> {
+fn parse_deadline(text: &str) -> anyhow::Result<Timestamp> {
     let (now, text) = (Timestamp::now(), text.trim());
     let local = || TimeZone::system().to_timestamp(text.parse().ok()?).ok();
     match parse_duration(text).ok().map(|left| now + left).or_else(|| text.parse().ok()).or_else(local) {
         Some(deadline) if deadline > now => Ok(deadline),
-        Some(deadline) => Err(format!("{deadline} has passed")),
-        None => Err("give a duration such as 12h, or a time such as \"2027-01-31 09:00\"".into()),
+        Some(deadline) => anyhow::bail!("{deadline} has passed"),
+        None => anyhow::bail!("give a duration such as 12h, or a time such as \"2027-01-31 09:00\""),
     }
 }
 

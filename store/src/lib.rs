@@ -33,6 +33,8 @@ pub enum StoreError {
     Unreachable { place: String, cause: String },
     #[error("{place} {problem}")]
     Damaged { place: String, problem: &'static str },
+    #[error("the job changed {0:?} while it was copied")]
+    Changed(std::path::PathBuf),
     /// A file on this side of the copy.
     #[error("{0}")]
     Local(String),

@@ -186,7 +186,7 @@ fn upload_to(copy: &Replica, files: &[SourceFile], goes_on: &dyn Fn() -> bool) -
         // By the descriptor, so that a file which the job has deleted meanwhile still counts.
         let found = file.metadata().map_err(local(path))?;
         if found.len() != bytes || (may_change && found.modified().ok() != Some(modified)) {
-            return Err(StoreError::Local(format!("the job changed {path:?} while it was copied")));
+            return Err(StoreError::Changed(path.to_owned()));
         }
         listed.mode = found.mode() & 0o777;
         listed.blake3 = source.1.finalize().to_string();

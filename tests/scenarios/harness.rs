@@ -263,8 +263,9 @@ impl Drop for Running {
     }
 }
 
-pub fn client() -> ureq::Agent {
-    ureq::Agent::config_builder().proxy(None).build().into()
+pub fn client() -> reqwest::blocking::Client {
+    let client = reqwest::blocking::Client::builder().no_proxy().tls_built_in_root_certs(false);
+    client.timeout(PATIENCE).build().unwrap()
 }
 
 pub struct Api(pub String);
@@ -274,12 +275,12 @@ impl Api {
     pub fn post(&self, path: &str, token: &str, body: &Value) -> (u16, String) {
         let request =
             client().post(format!("{}{path}", self.0)).header("Authorization", format!("Bearer {token}"));
-        let response = request.config().http_status_as_error(false).build().send(body.to_string()).unwrap();
-        (response.status().as_u16(), response.into_body().read_to_string().unwrap())
+        let response = request.body(body.to_string()).send().unwrap();
+        (response.status().as_u16(), response.text().unwrap())
     }
 
     pub fn get(&self, path: &str) -> Option<String> {
-        client().get(format!("{}{path}", self.0)).call().ok()?.into_body().read_to_string().ok()
+        client().get(format!("{}{path}", self.0)).send().ok()?.error_for_status().ok()?.text().ok()
     }
 
     /// The whole journal.

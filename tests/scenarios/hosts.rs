@@ -9,6 +9,10 @@ use crate::lammps::{INPUT, JOB, MPIRUN, undisturbed};
 const FOLDERS: &str = "--store store --replica replica";
 const S3: &str = "--store s3://saves/relume";
 
+fn step_in(path: &Value) -> u64 {
+    path.as_str().unwrap().rsplit('.').nth(1).unwrap().parse().unwrap()
+}
+
 struct Host {
     name: String,
     link: String,
@@ -77,14 +81,7 @@ impl<'a> Melt<'a> {
     }
 
     fn resumed_step(&self) -> u64 {
-        self.site.api().event("attempt_started", 2)["checkpoint"]
-            .as_str()
-            .unwrap()
-            .rsplit('.')
-            .nth(1)
-            .unwrap()
-            .parse()
-            .unwrap()
+        step_in(&self.site.api().event("attempt_started", 2)["checkpoint"])
     }
 
     /// Checks the result, and that this one action moved the job to another node.
@@ -118,10 +115,9 @@ fn after_a_power_cut_the_job_resumes_elsewhere_from_the_store() {
     let mut melt = Melt::start(&scene, FOLDERS, "", JOB, true);
     melt.first_host().init.0.kill();
     melt.site.api().event("node_lost", 1);
-    let newest =
-        melt.site.api().events().named("checkpoint_stored").iter().filter(|it| it["attempt"] == 1).count()
-            as u64
-            * 1000;
+    let events = melt.site.api().events();
+    let stored = events.named("checkpoint_stored").into_iter().filter(|it| it["attempt"] == 1);
+    let newest = stored.map(|it| step_in(&it["path"])).max().unwrap();
     assert!(melt.resumed_step() >= newest);
     let events = melt.finish("restart:node_lost");
     assert_eq!(events.field("node_lost", "node"), [melt.first_host().name.clone()]);
@@ -164,8 +160,7 @@ fn when_a_partition_heals_the_old_copy_ends_and_has_committed_nothing() {
     let of_old_copy =
         |name| events.named(name).into_iter().filter(|event| event["attempt"] == 1).collect::<Vec<_>>();
     assert_eq!(of_old_copy("attempt_ended")[0]["signal"], "KILL");
-    let step =
-        |event: &&Value| event["path"].as_str().unwrap().rsplit('.').nth(1).unwrap().parse::<u64>().unwrap();
+    let step = |event: &&Value| step_in(&event["path"]);
     assert!(of_old_copy("checkpoint_completed").iter().map(step).any(|step| step > resumed));
     assert!(of_old_copy("checkpoint_stored").iter().map(step).all(|step| step <= resumed));
     assert_eq!(events.named("job_finished").len(), 1);

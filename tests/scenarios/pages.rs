@@ -78,7 +78,7 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
-        let _ = client().delete(&self.session.0).call();
+        let _ = client().delete(&self.session.0).send();
     }
 }
 

@@ -56,7 +56,23 @@ enum Node {
 #[error("{path:?} cannot be used as a model: {cause}; make one with this release's `relume train`")]
 pub struct ModelError {
     path: PathBuf,
-    cause: String,
+    cause: ModelFault,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ModelFault {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("it is larger than 64 MiB")]
+    TooLarge,
+    #[error("it has format {0}, and this release reads formats 1 to {VERSION}")]
+    Version(u32),
+    #[error("its {0:?} forest is damaged, or was fitted to other features")]
+    Forest(View),
+    #[error("it is damaged: its checksum does not match")]
+    Checksum,
 }
 
 impl Model {
@@ -72,13 +88,11 @@ impl Model {
     /// Where the file has no forest because its recordings had no such fault, the shipped one serves.
     #[expect(clippy::disallowed_methods, reason = "it reads the file that a caller names")]
     pub fn load(path: &Path) -> Result<Self, ModelError> {
-        let bytes = match path.metadata() {
-            Ok(file) if file.len() > MAX_BYTES => Err("it is larger than 64 MiB".to_owned()),
-            _ => std::fs::read(path).map_err(|error| error.to_string()),
+        let read = || match path.metadata() {
+            Ok(file) if file.len() > MAX_BYTES => Err(ModelFault::TooLarge),
+            _ => Self::parse(&std::fs::read(path)?),
         };
-        let mut model = bytes
-            .and_then(|bytes| Self::parse(&bytes))
-            .map_err(|cause| ModelError { path: path.to_owned(), cause })?;
+        let mut model = read().map_err(|cause| ModelError { path: path.to_owned(), cause })?;
         let is_lacking =
             |forest: &Forest| !model.has(forest.view) && (model.version > 1 || forest.view > View::Memory);
         let lacking: Vec<_> = Self::shipped().forests.into_iter().filter(is_lacking).collect();
@@ -86,22 +100,20 @@ impl Model {
         Ok(model)
     }
 
-    fn parse(json: &[u8]) -> Result<Self, String> {
+    fn parse(json: &[u8]) -> Result<Self, ModelFault> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let Versioned { version } = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+        let Versioned { version } = serde_json::from_slice(json)?;
         if !(1..=VERSION).contains(&version) {
-            return Err(format!("it has format {version}, and this release reads formats 1 to {VERSION}"));
+            return Err(ModelFault::Version(version));
         }
-        let model: Self = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+        let model: Self = serde_json::from_slice(json)?;
         match model.forests.iter().find(|forest| !forest.is_sound()) {
-            Some(forest) => {
-                Err(format!("its {:?} forest is damaged, or was fitted to other features", forest.view))
-            }
+            Some(forest) => Err(ModelFault::Forest(forest.view)),
             None if version > 1 && model.checksum != Self::of(model.forests.clone()).checksum => {
-                Err("it is damaged: its checksum does not match".into())
+                Err(ModelFault::Checksum)
             }
             None => Ok(model),
         }
@@ -191,10 +203,10 @@ mod tests {
         };
         let (features, tree) = (View::Memory.feature_names(), json!([[0, 0.5, 1, 2], 0.0, 1.0]));
         assert!(parse(1, &features, tree.clone()).is_ok());
-        assert!(parse(3, &features, tree.clone()).unwrap_err().contains("format 3"));
+        assert!(parse(3, &features, tree.clone()).unwrap_err().to_string().contains("format 3"));
         let one_digit_off =
             String::from_utf8(Model::shipped().to_json()).unwrap().replacen(",0.0,", ",0.1,", 1);
-        assert!(Model::parse(one_digit_off.as_bytes()).unwrap_err().contains("checksum"));
+        assert!(Model::parse(one_digit_off.as_bytes()).unwrap_err().to_string().contains("checksum"));
         assert!(parse(1, &["a", "b", "c", "d"], tree).is_err());
         for tree in
             [json!([]), json!([[0, 0.5, 0, 0]]), json!([[0, 0.5, 1, 9], 0.0]), json!([[4, 0.5, 1, 1], 0.0])]

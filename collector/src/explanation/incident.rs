@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use relume_protocol::event::{ActionKind, Event, EventKind, Outcome, Reason};
+use relume_protocol::event::{Event, EventKind, Outcome, Reason};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Course {
@@ -73,8 +73,8 @@ impl Incident {
                 }
                 EventKind::ActionStarted(_) => Some(Course::Acting),
                 EventKind::ActionFinished { action, outcome: Outcome::Succeeded } => {
-                    let is_started_anew = action.action == ActionKind::Restart && action.to.is_none();
-                    (is_started_anew && course == Some(Course::Acting)).then_some(Course::Resuming)
+                    (action.is_restart_in_place() && course == Some(Course::Acting))
+                        .then_some(Course::Resuming)
                 }
                 EventKind::ActionFinished { .. }
                 | EventKind::ActionWithheld(_)

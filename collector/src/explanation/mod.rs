@@ -164,7 +164,8 @@ impl Records {
     fn job(&self, id: &JobId) -> Result<(Option<JobStatus>, Vec<Event>), ExplanationError> {
         let entries = lock(&self.journal).of_job(id, TIMELINE_EVENTS)?;
         let remembered = self.status.jobs.iter().find(|job| job.job_id == *id).cloned();
-        let job = remembered.or_else(|| Some(JobStatus::new(&Job::of(&entries)?, None, false, self.now)));
+        let job =
+            remembered.or_else(|| Some(JobStatus::new(&Job::of(&entries)?, None, None, false, self.now)));
         Ok((job, events(entries)))
     }
 }

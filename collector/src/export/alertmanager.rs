@@ -48,7 +48,7 @@ impl Alertmanagers {
     }
 
     pub(super) fn steps(self) -> impl Iterator<Item = (Duration, Step)> {
-        self.targets.into_iter().map(move |mut target| {
+        self.targets.into_iter().map(move |target| {
             let (pages_url, mut sent, mut repeat_at) =
                 (self.pages_url.clone(), Findings::new(), Instant::now());
             let step = move |shared: &Shared, _| {

@@ -11,15 +11,12 @@ pub enum ExportError {
     UnknownWord { name: String, given: String, known: [&'static str; 2] },
     #[error("OTEL_EXPORTER_OTLP_*: {0}")]
     Otlp(Box<Self>),
-    /// As [`relume_protocol::config::parse_url`] words it.
     #[error("{0}")]
     Url(String),
-    #[error("a URL is wrong: {0}")]
-    Uri(#[from] ureq::http::uri::InvalidUri),
     #[error("the header {0:?} has a character that HTTP does not allow")]
     Header(String),
     #[error(transparent)]
-    Client(#[from] crate::https::TrustError),
+    Client(#[from] crate::https::ClientError),
     #[error("cannot read {path:?}: {cause}")]
     Token { path: PathBuf, cause: io::Error },
 }

@@ -61,7 +61,7 @@ type Step = Box<dyn FnMut(&Shared, bool) + Send>;
 impl Exporters {
     pub fn start(Exports { alertmanagers, otlp }: Exports, shared: &Arc<Shared>) -> std::io::Result<Self> {
         let (mut stops, (running, ended)) = (Vec::new(), channel::<()>());
-        for (every, mut step) in alertmanagers.steps().chain(otlp.steps(shared)) {
+        for (every, mut step) in alertmanagers.steps().chain(otlp.steps(shared)?) {
             let ((stop, stopping), shared, running) = (channel(), shared.clone(), running.clone());
             stops.push(stop);
             crate::spawn("export", move || {

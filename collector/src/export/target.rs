@@ -1,9 +1,12 @@
 //! One URL that takes POST requests.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
+use reqwest::Url;
+use reqwest::blocking::Client;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
 use super::ExportError;
 use crate::https;
@@ -14,10 +17,10 @@ pub struct Target {
     pub name: &'static str,
     /// Without a user and a password, for messages.
     pub url: String,
-    uri: Uri,
+    with_user: Url,
     headers: HeaderMap,
-    http: ureq::Agent,
-    is_failing: bool,
+    http: Client,
+    is_failing: AtomicBool,
 }
 
 pub struct Failure {
@@ -35,47 +38,44 @@ impl Target {
         patience: Duration,
     ) -> Result<Self, ExportError> {
         relume_protocol::config::parse_url(&url).map_err(ExportError::Url)?;
-        let uri: Uri = url.parse()?;
+        let with_user =
+            Url::parse(&url).map_err(|cause| ExportError::Url(format!("a URL is wrong: {cause}")))?;
+        let mut shown = with_user.clone();
+        let _ = (shown.set_password(None), shown.set_username(""));
         let header = |(name, value): &(String, String)| {
             let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
             pair.ok_or_else(|| ExportError::Header(name.clone()))
         };
-        let user =
-            uri.authority().and_then(|it| it.as_str().rsplit_once('@')).map(|(user, _)| format!("{user}@"));
         Ok(Self {
             name,
             headers: headers.iter().map(header).collect::<Result<_, _>>()?,
             http: https::client(std::slice::from_ref(&url), ca_file, patience)?,
-            url: url.replacen(&user.unwrap_or_default(), "", 1),
-            uri,
-            is_failing: false,
+            url: shown.into(),
+            with_user,
+            is_failing: AtomicBool::new(false),
         })
     }
 
     pub fn post(&self, body: &[u8]) -> Result<(), Failure> {
-        let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (ureq::http::Method::POST, self.uri.clone(), self.headers.clone());
-        match self.http.run(request).map(|response| response.status()) {
+        let request = self.http.post(self.with_user.clone()).headers(self.headers.clone());
+        match request.body(body.to_vec()).send().map(|response| response.status()) {
             Ok(status) if status.is_success() => Ok(()),
             Ok(status) => Err(Failure {
                 cause: format!("it answers {status}"),
                 is_passing: status.is_server_error() || status == 429,
             }),
-            Err(error) => Err(Failure { cause: error.to_string(), is_passing: true }),
+            Err(error) => Err(Failure { cause: https::cause_of(&error), is_passing: true }),
         }
     }
 
     /// Counts the request, and logs the first failure in a row.
-    pub fn deliver(&mut self, body: &[u8], metrics: &Metrics) -> Result<(), Failure> {
+    pub fn deliver(&self, body: &[u8], metrics: &Metrics) -> Result<(), Failure> {
         let result = self.post(body);
         metrics.exported(self.name, result.is_ok());
-        if let Some(failure) = result.as_ref().err()
-            && !self.is_failing
-        {
+        let was_failing = self.is_failing.swap(result.is_err(), Ordering::Relaxed);
+        if !was_failing && let Err(failure) = &result {
             tracing::warn!("cannot send to {}: {}", self.url, failure.cause);
         }
-        self.is_failing = result.is_err();
         result
     }
 }

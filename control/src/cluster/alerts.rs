@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use jiff::Timestamp;
 use relume_protocol::event::{Action, Alert, JobRef};
 use relume_protocol::id::AlertId;
+use serde::{Deserialize, Serialize};
 
 /// A firing is known again until this many later ones have come.
 const REMEMBERED: usize = 100_000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Firing {
     pub alert: Alert,
     pub received: Timestamp,
@@ -19,7 +20,7 @@ pub struct Firing {
     pub is_of_node: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Alerts {
     pub pending: BTreeMap<AlertId, Firing>,
     seen: HashSet<AlertId>,

@@ -2,16 +2,18 @@
 
 use jiff::Timestamp;
 use relume_protocol::event::{
-    Action, ActionKind, Allows, Departure, Entry, EventKind, JobRef, Outcome, Reason, Submitted,
+    Action, ActionKind, Allows, Cadence, Departure, Destination, Entry, EventKind, JobRef, Outcome, Reason,
+    Submitted, Terms,
 };
 use relume_protocol::id::{JobId, NodeName};
+use serde::{Deserialize, Serialize};
 
-use super::{Prospects, Work};
+use super::{Allocation, FailedStart, Grant, Member, Placement, Resources, Work};
 
 /// How many of a job's latest moves, and of the nodes that would not start it, are remembered.
 const REMEMBERED: usize = 16;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobState {
     /// It waits for a node, and no guard stands between it and one.
     Queued,
@@ -28,21 +30,18 @@ pub enum JobState {
     },
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub about: JobRef,
-    pub node: Option<NodeName>,
     pub allows: Allows,
     pub state: JobState,
     pub has_run: bool,
-    pub slurm_job: Option<u32>,
-    /// How many it runs on.
-    pub nodes: u32,
-
+    /// The one that it has, or had last.
+    pub allocation: Option<Allocation>,
     pub last_checkpoint: Option<(Timestamp, String)>,
     pub last_stored: Option<Timestamp>,
     pub work: Work,
-    pub prospects: Prospects,
+    pub estimates: Estimates,
     /// Those that have started and not ended.
     pub actions: Vec<Action>,
     /// The restart that has started its attempt, until the runner says how that went. It keeps no other action out.
@@ -53,27 +52,32 @@ pub struct Job {
     /// Its latest attempt was asked to give way, so it waits its turn like a new job.
     pub gives_way: bool,
     pub queue_position: u64,
-    pub placement: Option<Placement>,
     /// The placement that its latest move began in.
     pub moved_from: u32,
     /// When each move began, oldest first.
     pub moves: Vec<Timestamp>,
     /// When an alert last had it restarted.
     pub alert_restart: Option<Timestamp>,
-    /// The placements that did not start, since it last ran.
-    pub refusals: Vec<Placement>,
+    /// Since it last ran.
+    pub failed_starts: Vec<FailedStart>,
     /// The run of the runner that started the current attempt.
     runner: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Placement {
-    pub number: u32,
-    pub node: NodeName,
-    /// When it was made, on a collector's clock.
-    pub time: Timestamp,
-    pub has_started: bool,
-    pub ending: Option<(Departure, String)>,
+/// What a job's entries say of how it will go on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Estimates {
+    /// From its submission to its deadline.
+    pub window_s: Option<f64>,
+    pub crashes: u32,
+    /// How long its last copy to the store took.
+    pub copy_s: Option<f64>,
+    /// The interval that was last chosen for its current attempt.
+    pub cadence: Option<Cadence>,
+    /// When the end of its current attempt was last forecast, the expected end, and the latest.
+    pub end: Option<[Timestamp; 3]>,
+    /// Why it will miss its deadline.
+    pub lateness: Option<String>,
 }
 
 fn remember<T>(list: &mut Vec<T>, item: T) {
@@ -85,28 +89,24 @@ impl Job {
     pub fn new(about: JobRef) -> Self {
         Self {
             about,
-            node: None,
             allows: Allows::default(),
             state: JobState::Starting,
             has_run: false,
-            slurm_job: None,
-            nodes: 1,
-
+            allocation: None,
             last_checkpoint: None,
             last_stored: None,
             work: Work::default(),
-            prospects: Prospects::default(),
+            estimates: Estimates::default(),
             actions: Vec::new(),
             resuming: None,
             cancel: None,
             submitted: None,
             gives_way: false,
             queue_position: 0,
-            placement: None,
             moved_from: 0,
             moves: Vec::new(),
             alert_restart: None,
-            refusals: Vec::new(),
+            failed_starts: Vec::new(),
             runner: String::new(),
         }
     }
@@ -121,9 +121,43 @@ impl Job {
         Some(job)
     }
 
+    pub fn members(&self) -> &[Member] {
+        self.allocation.as_ref().map_or(&[], |allocation| &allocation.members)
+    }
+
+    /// The node that its runner is on, or was on last.
+    pub fn node(&self) -> Option<&NodeName> {
+        self.members().first().map(|member| &member.node)
+    }
+
+    pub fn is_on(&self, node: &NodeName) -> bool {
+        self.members().iter().any(|member| member.node == *node)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.allocation.as_ref().map_or(1, Allocation::node_count)
+    }
+
+    pub fn slurm_job(&self) -> Option<u32> {
+        if let Grant::Slurm { job, .. } = self.allocation.as_ref()?.grant { Some(job) } else { None }
+    }
+
+    pub fn placement(&self) -> Option<&Placement> {
+        if let Grant::Site(placement) = &self.allocation.as_ref()?.grant { Some(placement) } else { None }
+    }
+
+    fn placement_mut(&mut self) -> Option<&mut Placement> {
+        if let Grant::Site(placement) = &mut self.allocation.as_mut()?.grant { Some(placement) } else { None }
+    }
+
     /// The placement whose runner has the job, as far as the journal knows.
     pub fn live_placement(&self) -> Option<&Placement> {
-        self.placement.as_ref().filter(|placement| placement.ending.is_none() && self.outcome().is_none())
+        self.placement().filter(|placement| placement.ending.is_none() && self.outcome().is_none())
+    }
+
+    /// The members of that placement.
+    pub fn placed_members(&self) -> &[Member] {
+        if self.live_placement().is_some() { self.members() } else { &[] }
     }
 
     pub fn is_queued(&self) -> bool {
@@ -149,25 +183,33 @@ impl Job {
 
     /// The id of its processes on the nodes where its runner is not.
     pub fn unwrapped_id(&self) -> Option<JobId> {
-        self.about.job_id.unwrapped(self.slurm_job?)
+        self.about.job_id.unwrapped(self.slurm_job()?)
     }
 
-    /// Only a submitted job takes any.
-    pub fn slots(&self) -> u32 {
-        self.submitted.as_ref().map_or(0, |submitted| submitted.slots)
+    /// On each of its nodes. Only a submitted job reserves any.
+    pub fn resources(&self) -> Resources {
+        Resources::of_slots(self.submitted.as_ref().map_or(0, |submitted| submitted.slots))
+    }
+
+    pub fn terms(&self) -> Terms {
+        self.submitted.as_ref().map(|submitted| submitted.terms).unwrap_or_default()
     }
 
     pub fn can_move(&self) -> bool {
         self.submitted.is_some() || self.allows.requeue
     }
 
-    /// The `exclude` of a migration away from `node`.
-    pub fn exclusion(&self, node: &NodeName) -> Option<NodeName> {
-        self.allows.requeue.then(|| node.clone())
+    /// Where it goes to get away from `node`. A submitted job needs a `free_node`, and Slurm finds one for a batch job.
+    pub fn destination(&self, node: &NodeName, free_node: Option<NodeName>) -> Option<Destination> {
+        if self.allows.requeue {
+            Some(Destination::AwayFrom(node.clone()))
+        } else {
+            free_node.map(Destination::Node)
+        }
     }
 
     pub fn placement_number(&self) -> u32 {
-        self.placement.as_ref().map_or(0, |placement| placement.number)
+        self.placement().map_or(0, |placement| placement.number)
     }
 
     /// The open action that takes it to another node.
@@ -196,12 +238,17 @@ impl Job {
             }
             (EventKind::JobRequeued { .. }, _) => JobState::Requeued,
             (EventKind::PlacementEnded { reason, .. }, _) => {
-                let has_left_processes = self.placement.as_ref()?.has_started
+                let has_left_processes = self.placement()?.has_started
                     && matches!(reason, Departure::RunnerLost | Departure::Fenced);
                 if has_left_processes || self.submitted.is_none() { JobState::Lost } else { JobState::Queued }
             }
             _ => return None,
         })
+    }
+
+    fn allocate(&mut self, node: &NodeName, grant: Grant) {
+        let members = vec![Member { node: node.clone(), resources: self.resources() }];
+        self.allocation = Some(Allocation { members, grant });
     }
 
     pub(super) fn apply(&mut self, entry: &Entry, about: &JobRef) {
@@ -212,23 +259,23 @@ impl Job {
         match &entry.event.what {
             EventKind::JobSubmitted(submitted) => {
                 self.allows = submitted.allows;
+                self.estimates.window_s = submitted
+                    .terms
+                    .deadline
+                    .map(|deadline| deadline.duration_since(time).as_secs_f64().max(1.0));
                 self.submitted = Some(submitted.clone());
             }
             EventKind::JobPlaced { node, placement } => {
-                self.placement = Some(Placement {
-                    number: *placement,
-                    node: node.clone(),
-                    time,
-                    has_started: false,
-                    ending: None,
-                });
-                self.node = Some(node.clone());
+                let placement = Placement { number: *placement, time, has_started: false, ending: None };
+                self.allocate(node, Grant::Site(placement));
             }
-            EventKind::PlacementEnded { reason, detail, .. } => {
-                let Some(placement) = &mut self.placement else { return };
+            EventKind::PlacementEnded { node, reason, detail, .. } => {
+                let Some(placement) = self.placement_mut() else { return };
                 placement.ending = Some((*reason, detail.clone()));
                 if !placement.has_started {
-                    remember(&mut self.refusals, placement.clone());
+                    let (node, placed_at) = (node.clone(), placement.time);
+                    let failed = FailedStart { node, placed_at, departure: *reason, cause: detail.clone() };
+                    remember(&mut self.failed_starts, failed);
                 }
             }
             EventKind::AttemptStarted { node, allows, slurm_job, slurm_nodes, .. } => {
@@ -241,22 +288,36 @@ impl Job {
                 }
                 self.resuming = self.actions.extract_if(.., |action| action.is_restart_in_place()).last();
                 self.about = about.clone();
-                self.node = Some(node.clone());
                 self.allows = *allows;
                 self.has_run = true;
-                if let Some(placement) = &mut self.placement {
-                    placement.has_started = true;
+                match (self.placement_mut(), *slurm_job) {
+                    (Some(placement), _) => placement.has_started = true,
+                    (None, Some(job)) => {
+                        self.allocate(node, Grant::Slurm { job, nodes: slurm_nodes.unwrap_or(1) })
+                    }
+                    (None, None) => self.allocate(node, Grant::Local),
                 }
-                self.refusals = Vec::new();
+                self.failed_starts = Vec::new();
                 self.gives_way = false;
-                self.slurm_job = *slurm_job;
-                self.nodes = slurm_nodes.unwrap_or(1).max(1);
+                self.estimates.cadence = None;
+                self.estimates.end = None;
             }
             EventKind::JobRequeued { .. } => {
                 self.actions = Vec::new();
             }
             EventKind::CheckpointCompleted { path, .. } => self.last_checkpoint = Some((time, path.clone())),
-            EventKind::CheckpointStored { .. } => self.last_stored = Some(time),
+            EventKind::CheckpointStored { copy_ms, .. } => {
+                self.last_stored = Some(time);
+                self.estimates.copy_s =
+                    copy_ms.map(|millis| millis as f64 / 1000.0).or(self.estimates.copy_s);
+            }
+            EventKind::IntervalChosen(cadence) if *about == self.about => {
+                self.estimates.cadence = Some(cadence.clone())
+            }
+            EventKind::EndForecast { expected_end, latest_end } => {
+                self.estimates.end = Some([time, *expected_end, *latest_end])
+            }
+            EventKind::DeadlineAtRisk { detail, .. } => self.estimates.lateness = Some(detail.clone()),
             EventKind::CancelRequested { .. } if self.outcome().is_none() => {
                 self.cancel = Some(entry.clone())
             }
@@ -268,6 +329,8 @@ impl Job {
                 if action.alert.is_some() && action.action == ActionKind::Restart {
                     self.alert_restart = Some(time);
                 }
+                self.estimates.crashes +=
+                    u32::from(matches!(action.reason, Reason::Crash | Reason::Stall | Reason::Hang));
                 self.gives_way = action.reason == Reason::GivingWay;
                 self.actions.push(action.clone());
             }

@@ -1,10 +1,11 @@
 //! The state of jobs, findings, nodes and guards, as a fold over a journal. Every collector folds the same entries in
-//! the same order, and so agrees on which of them count.
+//! the same order, and so agrees on which of them count. Nothing else goes into the state.
 
 mod alerts;
+mod allocation;
 mod job;
 mod nodes;
-mod predictors;
+mod resources;
 mod work;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -13,17 +14,19 @@ use jiff::Timestamp;
 use relume_protocol::event::{Action, ActionKind, Actor, Entry, Event, EventKind, Finding, JobRef, Reason};
 use relume_protocol::frame::Skipped;
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName};
+use serde::{Deserialize, Serialize};
 
 pub use alerts::{Alerts, Firing};
-pub use job::{Job, JobState, Placement};
+pub use allocation::{Allocation, FailedStart, Grant, Member, Placement};
+pub use job::{Job, JobState};
 pub use nodes::{Node, Nodes};
-pub use predictors::{Predictors, Prospects, unix_seconds};
+pub use resources::Resources;
 pub use work::{Balance, Work};
 
 /// How many finished jobs, closed findings, answers and actions are remembered. The journal has them all.
 const REMEMBERED: usize = 1000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub about: JobRef,
     pub action: Action,
@@ -31,7 +34,7 @@ pub struct Request {
 }
 
 /// An action that was withheld for an operator. It lapses with its cause.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Approval {
     /// Its `action_withheld`.
     pub event: Event,
@@ -39,14 +42,13 @@ pub struct Approval {
     pub is_granted: Option<bool>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClusterState {
     pub jobs: BTreeMap<JobId, Job>,
     /// The `finding_opened` event of each open finding.
     pub findings: BTreeMap<FindingId, Event>,
     pub nodes: Nodes,
     pub alerts: Alerts,
-    pub predictors: Predictors,
     /// Of all jobs that there have been.
     pub balance: Balance,
     pub term: u64,
@@ -107,12 +109,14 @@ impl ClusterState {
     }
 
     /// With those that are reserved for a move.
-    pub fn slots_used(&self) -> HashMap<&NodeName, u32> {
-        let mut used = HashMap::new();
+    pub fn resources_used(&self) -> HashMap<&NodeName, Resources> {
+        let mut used: HashMap<_, Resources> = HashMap::new();
         for job in self.jobs.values() {
-            let reserved = job.departing().and_then(|action| action.to.as_ref());
-            for node in job.live_placement().map(|placement| &placement.node).into_iter().chain(reserved) {
-                *used.entry(node).or_default() += job.slots();
+            let held = job.placed_members().iter().map(|member| (&member.node, member.resources));
+            let reserved = job.departing().and_then(|action| Some((action.to.as_ref()?, job.resources())));
+            for (node, resources) in held.chain(reserved) {
+                let sum = used.entry(node).or_default();
+                *sum = sum.plus(resources);
             }
         }
         used
@@ -134,7 +138,6 @@ impl ClusterState {
         }
         if self.is_of_current_placement(entry) {
             self.apply_to_site(entry);
-            self.predictors.apply_to_nodes(&entry.event, &self.nodes);
             self.nodes.apply(entry);
             if let Some(about) = &entry.event.about {
                 self.apply_to_job(entry, about);
@@ -171,7 +174,7 @@ impl ClusterState {
     }
 
     pub fn running_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Job> {
-        self.jobs.values().filter(move |job| job.is_running() && job.node.as_ref() == Some(node))
+        self.jobs.values().filter(move |job| job.is_running() && job.is_on(node))
     }
 
     fn job_of(&self, entry: &Entry) -> Option<&Job> {
@@ -346,7 +349,6 @@ impl ClusterState {
             self.wrappers.insert(id, about.job_id.clone());
         }
         self.balance.add(job.work.apply(&entry.event));
-        self.predictors.apply_to_job(&entry.event, job);
         match (&entry.event.what, &mut job.submitted) {
             (EventKind::JobSubmitted(submitted), _) => {
                 self.submissions += 1;

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 use relume_analytics::topology;
 use relume_protocol::event::{Action, ActionKind, Entry, EventKind, Reason};
 use relume_protocol::id::NodeName;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub is_lost: bool,
     /// When it last came back from being lost or drained.
@@ -24,7 +25,7 @@ pub struct Node {
     place: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Nodes {
     all: BTreeMap<NodeName, Node>,
     /// The last takes the place of one that is lost, so that few neighbours change.

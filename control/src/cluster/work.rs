@@ -27,7 +27,7 @@ impl Balance {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub balance: Balance,
     pub checkpoint_bytes: Option<u64>,

@@ -323,7 +323,7 @@ impl ActionTracker {
             _ => {}
         }
         if !entry.is_from_runner()
-            && let Some(node) = context.cluster.jobs.get(job).and_then(|job| job.node.as_ref())
+            && let Some(node) = context.cluster.jobs.get(job).and_then(Job::node)
         {
             context.send(node, ToAgent::Command(Command { entry: entry.clone(), expires }));
         }
@@ -375,11 +375,11 @@ pub fn save_deadline(job: &Assessment) -> Duration {
 }
 
 /// How long a save of the job may take.
-pub fn save_within_ms(&Context { cluster, liveness, now, .. }: &Context, id: &JobId) -> u64 {
-    let summary = cluster.jobs.get(id).and_then(|job| liveness.summary(now.monotonic, job.node.as_ref()?));
+pub fn save_within(&Context { cluster, liveness, now, .. }: &Context, id: &JobId) -> Duration {
+    let summary = cluster.jobs.get(id).and_then(|job| liveness.summary(now.monotonic, job.node()?));
     let timed =
         summary.and_then(|it| it.jobs.iter().find(|seen| seen.job.id == *id && seen.job.save_time.is_some()));
-    timed.map_or(FIRST_SAVE_WITHIN, save_deadline).as_millis() as u64
+    timed.map_or(FIRST_SAVE_WITHIN, save_deadline)
 }
 
 /// Ends the job's actions, but for one that is `spared`.

@@ -8,7 +8,7 @@ use relume_protocol::health::Hosts;
 use relume_protocol::id::NodeName;
 
 use super::context::{Context, Now};
-use crate::cluster::Job;
+use crate::cluster::{Job, Resources};
 
 /// A node that could not start a job is not asked again for this long.
 const SHUN_FOR: Duration = Duration::from_secs(15);
@@ -20,8 +20,8 @@ pub struct NodeCapacity {
     pub number: usize,
     pub node: NodeName,
     pub hosts: Hosts,
-    slots: u32,
-    used: u32,
+    total: Resources,
+    used: Resources,
     has_gpu_fault: bool,
     is_on_probation: bool,
     findings: usize,
@@ -29,12 +29,12 @@ pub struct NodeCapacity {
 }
 
 impl NodeCapacity {
-    pub fn free(&self) -> u32 {
-        self.slots.saturating_sub(self.used)
+    pub fn free_cpus(&self) -> u32 {
+        self.total.cpus.saturating_sub(self.used.cpus)
     }
 }
 
-/// The nodes that take jobs, as they were last counted, less the slots that have been given away since.
+/// The nodes that take jobs, as they were last counted, less the resources that have been given away since.
 #[derive(Default)]
 pub struct Capacity {
     pub nodes: Vec<NodeCapacity>,
@@ -42,7 +42,7 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn count(&mut self, &Context { cluster, liveness, rules, now, .. }: &Context) {
-        let used = cluster.slots_used();
+        let used = cluster.resources_used();
         let mut findings: HashMap<&NodeName, usize> = HashMap::new();
         let mut kinds = HashSet::new();
         for (finding, _) in cluster.open_findings() {
@@ -58,8 +58,8 @@ impl Capacity {
             number,
             node: name.clone(),
             hosts: report.hosts,
-            slots: report.slots,
-            used: used.get(name).copied().unwrap_or(0),
+            total: Resources::of_slots(report.slots),
+            used: used.get(name).copied().unwrap_or_default(),
             has_gpu_fault: kinds.contains(&(name, FindingKind::GpuFault)),
             is_on_probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
             findings: findings.get(name).copied().unwrap_or(0),
@@ -70,14 +70,16 @@ impl Capacity {
 
     pub fn reserve(&mut self, job: &Job, node: &NodeName) {
         if let Some(capacity) = self.nodes.iter_mut().find(|capacity| capacity.node == *node) {
-            capacity.used += job.slots();
+            capacity.used = capacity.used.plus(job.resources());
         }
     }
 
     /// The nodes that could run the job if they were empty.
     fn hosts_of(&self, job: &Job) -> impl Iterator<Item = &NodeCapacity> {
-        let (uid, slots) = (job.submitted.as_ref().map(|submitted| submitted.uid), job.slots());
-        self.nodes.iter().filter(move |it| it.slots >= slots && uid.is_some_and(|uid| it.hosts.includes(uid)))
+        let (uid, needed) = (job.submitted.as_ref().map(|submitted| submitted.uid), job.resources());
+        self.nodes
+            .iter()
+            .filter(move |it| needed.fits_in(it.total) && uid.is_some_and(|uid| it.hosts.includes(uid)))
     }
 
     /// The healthiest of the nodes that have room and are wanted.
@@ -88,26 +90,26 @@ impl Capacity {
         is_wanted: impl Fn(&NodeCapacity) -> bool,
     ) -> Option<&'a NodeCapacity> {
         let refused_at = |it: &NodeCapacity| {
-            job.refusals.iter().rfind(|placement| placement.node == it.node).map(|placement| placement.time)
+            job.failed_starts.iter().rfind(|failed| failed.node == it.node).map(|failed| failed.placed_at)
         };
         let reserved = job.departing().and_then(|action| action.to.as_ref());
         let has_room = |it: &NodeCapacity| {
-            it.used + if reserved == Some(&it.node) { 0 } else { job.slots() } <= it.slots
+            let more = if reserved == Some(&it.node) { Resources::default() } else { job.resources() };
+            it.used.plus(more).fits_in(it.total)
         };
         let free = self.hosts_of(job).filter(|it| {
             has_room(it) && is_wanted(it) && refused_at(it).is_none_or(|at| !now.is_within(SHUN_FOR, at))
         });
         let busy_tenths = |it: &NodeCapacity| (10.0 * it.cpu_busy_share.unwrap_or(0.0)) as u32;
-        let is_last = |it: &NodeCapacity| job.node.as_ref() == Some(&it.node);
         free.min_by_key(|&it| {
             (
                 reserved != Some(&it.node),
                 refused_at(it),
                 it.has_gpu_fault,
-                is_last(it),
+                job.is_on(&it.node),
                 it.is_on_probation,
                 it.findings,
-                100 * it.used / it.slots.max(1),
+                100 * it.used.cpus / it.total.cpus.max(1),
                 busy_tenths(it),
             )
         })
@@ -124,20 +126,20 @@ impl Capacity {
 
     /// The job's own node serves if that is up and no other is free.
     pub fn best_node(&self, now: Now, job: &Job) -> Option<NodeName> {
-        let own = job.live_placement().map(|placement| &placement.node);
+        let is_own = |it: &&NodeCapacity| job.placed_members().iter().any(|member| member.node == it.node);
         self.choose_node(now, job, |_| true)
-            .or_else(|| self.hosts_of(job).find(|it| Some(&it.node) == own).map(|it| it.node.clone()))
+            .or_else(|| self.hosts_of(job).find(is_own).map(|it| it.node.clone()))
     }
 
     /// For a job that leaves a failing GPU.
     pub fn sounder_node(&self, now: Now, job: &Job) -> Option<NodeName> {
-        self.choose_node(now, job, |it| job.node.as_ref() != Some(&it.node) && !it.has_gpu_fault)
+        self.choose_node(now, job, |it| !job.is_on(&it.node) && !it.has_gpu_fault)
     }
 
     /// For a job that could stay where it is.
     pub fn quieter_node(&self, now: Now, job: &Job) -> Option<NodeName> {
         self.choose_node(now, job, |it| {
-            job.node.as_ref() != Some(&it.node)
+            !job.is_on(&it.node)
                 && !it.is_on_probation
                 && !it.has_gpu_fault
                 && it.cpu_busy_share.is_some_and(|share| share < QUIET_SHARE)

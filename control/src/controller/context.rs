@@ -5,11 +5,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use relume_protocol::command::{AgentCommand, Command, ToAgent};
 use relume_protocol::config::{Guards, Mode, Modes};
-use relume_protocol::event::{Action, ActionKind, Actor, Entry, Event, EventKind, JobRef, Origin, Trigger};
+use relume_protocol::event::{
+    Action, ActionKind, Actor, Entry, Event, EventKind, JobRef, Origin, Plan, Trigger,
+};
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName};
 
 use super::Liveness;
 use crate::cluster::ClusterState;
+use crate::predictors::Predictors;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -84,6 +87,7 @@ impl Output {
 /// One step of a leading controller. Nothing that is recorded changes `cluster` within the step.
 pub(super) struct Context<'a> {
     pub cluster: &'a ClusterState,
+    pub predictors: &'a Predictors,
     pub liveness: &'a Liveness,
     pub rules: &'a Rules,
     pub now: Now,
@@ -105,16 +109,10 @@ impl Context<'_> {
         self.output.unread.is_none()
     }
 
-    pub fn new_action(
-        &mut self,
-        kind: ActionKind,
-        node: &NodeName,
-        trigger: Trigger,
-        detail: String,
-    ) -> Action {
+    pub fn new_action(&mut self, plan: Plan, node: &NodeName, trigger: Trigger, detail: String) -> Action {
         self.output.ids_made += 1;
         let id = ActionId::new(self.output.random, self.output.ids_made);
-        Action::new(id, kind, node.clone(), Actor::Controller, trigger.into(), detail)
+        Action::new(id, plan.kind(), node.clone(), Actor::Controller, trigger.into(), detail).with_plan(plan)
     }
 
     pub fn new_finding_id(&mut self, node: &NodeName) -> FindingId {

@@ -2,7 +2,7 @@
 
 use relume_analytics::diagnoser::{Assessment, HARMFUL_SHARE, Harm, Symptom};
 use relume_protocol::config::{Guards, Mode};
-use relume_protocol::event::{Action, ActionKind, Allows, Reason, Refusal};
+use relume_protocol::event::{Action, ActionKind, Allows, Plan, Refusal};
 use relume_protocol::units::span;
 
 use super::context::Now;
@@ -67,14 +67,14 @@ fn pays(case: &Case) -> Objection {
 
 /// What the job's own settings rule out.
 pub fn undeclared(action: &Action, allows: Allows) -> Objection {
-    let (reason, detail) = match (action.action, action.save_within_ms) {
-        (ActionKind::Checkpoint, _) if !allows.checkpoint => {
+    let (reason, detail) = match action.plan() {
+        Plan::Checkpoint { .. } if !allows.checkpoint => {
             (Refusal::NoRequest, "the job cannot be asked to save and carry on")
         }
-        (ActionKind::Restart | ActionKind::Migrate, Some(_)) if !allows.resume => {
+        Plan::Restart { save_within: Some(_) } | Plan::Migrate { .. } if !allows.resume => {
             (Refusal::NoCheckpoint, "the job has no checkpoints, so it would lose all its work")
         }
-        (ActionKind::Restart | ActionKind::Migrate, None) if !allows.restart => {
+        Plan::Restart { save_within: None } | Plan::Takeover { .. } if !allows.restart => {
             (Refusal::NotRestartable, "the job's settings allow no restart")
         }
         _ => return None,
@@ -87,13 +87,13 @@ fn is_declared(case: &Case) -> Objection {
 }
 
 fn has_somewhere_to_go(case: &Case) -> Objection {
-    if case.action.action == ActionKind::Migrate && !case.job?.can_move() {
-        return Some(but(case, Refusal::NotSubmitted, CANNOT_MOVE));
+    match case.action.plan() {
+        Plan::Migrate { .. } if !case.job?.can_move() => Some(but(case, Refusal::NotSubmitted, CANNOT_MOVE)),
+        Plan::Migrate { to: None, .. } | Plan::Takeover { to: None } => {
+            Some(but(case, Refusal::NoFreeNode, "no node that would serve is free"))
+        }
+        _ => None,
     }
-    let must_move = (case.action.action == ActionKind::Migrate && case.action.reason != Reason::GivingWay)
-        || matches!(case.action.reason, Reason::NodeLost | Reason::RunnerLost);
-    (must_move && !case.action.is_move())
-        .then(|| but(case, Refusal::NoFreeNode, "no node that would serve is free"))
 }
 
 fn cooldown(case: &Case) -> Objection {

@@ -28,6 +28,7 @@ use relume_protocol::id::JobId;
 
 use crate::cluster::{ClusterState, Job};
 use crate::health::{Health, Summary};
+use crate::predictors::Predictors;
 use actions::ActionTracker;
 use capacity::Capacity;
 use context::{Context, Output};
@@ -81,6 +82,7 @@ struct Deciders {
 
 pub struct Controller {
     pub cluster: ClusterState,
+    pub predictors: Predictors,
     pub liveness: Liveness,
     pub rules: Rules,
     name: String,
@@ -103,6 +105,7 @@ impl Controller {
     pub fn new(name: String, rules: Rules, random: u64) -> Self {
         Self {
             cluster: ClusterState::default(),
+            predictors: Predictors::default(),
             liveness: Liveness::default(),
             rules,
             name,
@@ -141,7 +144,7 @@ impl Controller {
     pub fn restore(&mut self, entry: &Entry) -> Result<(), Skipped> {
         let is_own = self.output.origin.wrote(entry) && !self.cluster.has_read(entry);
         self.is_last_stray = !self.cluster.is_of_current_placement(entry);
-        let applied = self.cluster.apply(entry);
+        let applied = self.predictors.apply(&mut self.cluster, entry);
         self.output.unread.take_if(|last| is_own && *last == entry.sequence);
         if let (true, Err(_), EventKind::ActionStarted(action)) = (is_own, applied, &entry.event.what) {
             self.deciders.actions.discard(&action.id);
@@ -185,6 +188,7 @@ impl Controller {
         let Some(term) = self.term else { return };
         let mut context = Context {
             cluster: &self.cluster,
+            predictors: &self.predictors,
             liveness: &self.liveness,
             rules: &self.rules,
             now,

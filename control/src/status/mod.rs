@@ -6,6 +6,7 @@ pub mod words;
 
 use jiff::Timestamp;
 use relume_analytics::diagnoser::Assessment;
+use relume_analytics::forecast::Remaining;
 use relume_protocol::config::Mode;
 use relume_protocol::event::{ActionKind, Cadence, Event, Priority};
 use relume_protocol::health::{Counts, Reach};
@@ -13,9 +14,10 @@ use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::units::seconds;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Balance, ClusterState, Job, JobState, Node, Placement};
+use crate::cluster::{Balance, ClusterState, FailedStart, Job, JobState, Node};
 use crate::controller::{Controller, Now, SILENT_AFTER};
 use crate::health::{GpuLoad, Load};
+use crate::predictors::Predictors;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
@@ -123,9 +125,9 @@ pub struct JobStatus {
 
 impl Status {
     pub fn of_site(controller: &Controller, now: Now) -> Self {
-        let Controller { cluster, liveness, rules, .. } = controller;
+        let Controller { cluster, predictors, liveness, rules, .. } = controller;
         let assessments = liveness.assessments(now.monotonic);
-        let used = cluster.slots_used();
+        let used = cluster.resources_used();
         let node = |(name, node): (&NodeName, &Node)| {
             let (summary, report) =
                 (liveness.summary(now.monotonic, name), liveness.report(now.monotonic, name));
@@ -141,7 +143,7 @@ impl Status {
                     drained: node.drain.is_some(),
                     probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
                     slots: report.map(|report| report.slots),
-                    slots_used: used.get(name).copied().unwrap_or(0),
+                    slots_used: used.get(name).map_or(0, |used| used.cpus),
                     peers_answering: peers.iter().filter(|(_, reach)| *reach == Reach::Answers).count(),
                     peers: peers.len(),
                     counts: liveness
@@ -154,15 +156,12 @@ impl Status {
         let most_slots =
             liveness.nodes().filter_map(|node| liveness.last_report(node)).map(|report| report.slots).max();
         let job = |(id, job): (&JobId, &Job)| {
-            let status = JobStatus::new(
-                job,
-                job.node.as_ref().and_then(|node| assessments.get(&(id, node)).copied()),
-                false,
-                now.time,
-            );
+            let seen = job.node().and_then(|node| assessments.get(&(id, node)).copied());
+            let status =
+                JobStatus::new(job, seen, predictors.remaining(job, seen, now.time), false, now.time);
             let start = controller.start_in_s(job).map(|in_s| now.time + seconds(in_s));
             let ends = start
-                .zip(job.remaining(None, now.time))
+                .zip(predictors.remaining(job, None, now.time))
                 .map(|(start, left)| [left.expected_s, left.upper_s].map(|it| start + seconds(it)));
             JobStatus {
                 note: why_waiting(controller, now, job, most_slots).or(status.note.clone()),
@@ -200,9 +199,19 @@ impl Status {
     }
 
     /// Adds the job that a runner's own journal is about. `is_live` if that runner is at work.
-    pub fn add_local(&mut self, job: &JobId, cluster: &ClusterState, is_live: bool, now: Timestamp) {
+    pub fn add_local(
+        &mut self,
+        job: &JobId,
+        cluster: &ClusterState,
+        predictors: &Predictors,
+        is_live: bool,
+        now: Timestamp,
+    ) {
         self.balance.add(cluster.balance);
-        let status = cluster.jobs.get(job).map(|job| JobStatus::new(job, None, is_live, now));
+        let status = cluster
+            .jobs
+            .get(job)
+            .map(|job| JobStatus::new(job, None, predictors.remaining(job, None, now), is_live, now));
         self.jobs.extend(
             status.map(|it| JobStatus {
                 at_risk_seconds: if is_live { it.at_risk_seconds } else { None },
@@ -217,24 +226,30 @@ impl Status {
 
 fn why_waiting(controller: &Controller, now: Now, job: &Job, most_slots: Option<u32>) -> Option<String> {
     let (Some(submitted), None) = (&job.submitted, job.outcome()) else { return None };
-    if let Some(Placement { node, ending: Some((_, cause)), .. }) = job.refusals.last() {
+    if let Some(FailedStart { node, cause, .. }) = job.failed_starts.last() {
         return Some(format!("it could not start on {node}: {cause}"));
     } else if job.is_queued() {
         let most = most_slots.filter(|&most| most < submitted.slots)?;
         return Some(format!("it takes {} slots, and no node has more than {most}", submitted.slots));
     }
-    let (liveness, Placement { node, number, .. }) = (&controller.liveness, job.live_placement()?);
+    let (liveness, node, placement) = (&controller.liveness, job.node()?, job.live_placement()?);
     let is_doubted = controller.is_leading() && liveness.silence(now.monotonic, node) >= SILENT_AFTER;
-    is_doubted.then(|| match liveness.finds_heartbeat(&job.about.job_id, *number) {
+    is_doubted.then(|| match liveness.finds_heartbeat(&job.about.job_id, placement.number) {
         Some(true) => format!("{node} is silent; the job stays there unless its watchers lose it and the job's heartbeat stops"),
         _ => format!("{node} is silent, and the controller finds no heartbeat of the job in its store, so it cannot take it over"),
     })
 }
 
 impl JobStatus {
-    pub fn new(job: &Job, seen: Option<&Assessment>, has_runner: bool, now: Timestamp) -> Self {
+    pub fn new(
+        job: &Job,
+        seen: Option<&Assessment>,
+        remaining: Option<Remaining>,
+        has_runner: bool,
+        now: Timestamp,
+    ) -> Self {
         // A save that was not copied would go with the node.
-        let is_thinned = job.prospects.cadence.as_ref().is_some_and(|it| it.saves_per_copy > 1);
+        let is_thinned = job.estimates.cadence.as_ref().is_some_and(|it| it.saves_per_copy > 1);
         let safe_until = job.work.unsaved_since().map(|since| match job.last_stored {
             Some(stored) if is_thinned => stored.min(since),
             _ => since,
@@ -243,28 +258,25 @@ impl JobStatus {
         let seen = if job.outcome().is_none() { seen } else { None };
         let is_heard = job.is_running() && (seen.is_some() || has_runner);
         let said = if seen.is_none() {
-            job.prospects.end.map(|[_, expected, latest]| [expected, latest].map(|end| end.max(now)))
+            job.estimates.end.map(|[_, expected, latest]| [expected, latest].map(|end| end.max(now)))
         } else {
             None
         };
         let ends = if is_heard {
-            said.or_else(|| {
-                job.remaining(seen, now)
-                    .map(|left| [left.expected_s, left.upper_s].map(|it| now + seconds(it)))
-            })
+            said.or_else(|| remaining.map(|left| [left.expected_s, left.upper_s].map(|it| now + seconds(it))))
         } else {
             None
         };
         let is_late =
             job.outcome().is_none() && ends.is_none_or(|[expected, _]| Some(expected) > job.terms().deadline);
-        let lateness = if is_late { job.prospects.lateness.as_ref() } else { None };
+        let lateness = if is_late { job.estimates.lateness.as_ref() } else { None };
         let state = match (job.outcome(), seen) {
             (Some(outcome), _) => outcome.as_str(),
             _ if job.moving().is_some_and(|action| action.action == ActionKind::Migrate) => "migrating",
             _ if job.is_queued() => "queued",
             _ if job.state == JobState::Requeued => "requeued",
             _ if job.submitted.is_some() && job.live_placement().is_none() => "lost",
-            _ if job.placement.as_ref().is_some_and(|placement| !placement.has_started) => "starting",
+            _ if job.placement().is_some_and(|placement| !placement.has_started) => "starting",
             (None, None) if !has_runner => "unknown",
             _ if !job.is_running() => "restarting",
             (None, Some(seen)) => seen.job.phase.as_str(),
@@ -274,10 +286,10 @@ impl JobStatus {
             job: job.about.job.clone(),
             job_id: job.about.job_id.clone(),
             attempt: job.about.attempt,
-            node: job.node.clone(),
+            node: job.node().cloned(),
             state: state.to_owned(),
             finished: job.outcome().is_some(),
-            slurm_job: job.slurm_job,
+            slurm_job: job.slurm_job(),
             ranks: seen.and_then(|seen| seen.rank_count),
             gpu_memory_bytes: seen.and_then(|seen| seen.gpu_memory_bytes),
             gpus_busy: seen.and_then(|seen| seen.gpus_busy),
@@ -301,7 +313,7 @@ impl JobStatus {
             priority: job.submitted.as_ref().map(|it| it.terms.priority),
             deadline: job.terms().deadline,
             late: lateness.is_some(),
-            cadence: if job.is_running() { job.prospects.cadence.clone() } else { None },
+            cadence: if job.is_running() { job.estimates.cadence.clone() } else { None },
             note: job
                 .failure()
                 .map(String::from)

@@ -9,6 +9,7 @@ use relume_protocol::id::NodeName;
 
 use super::JobStatus;
 use crate::cluster::{ClusterState, Job};
+use crate::predictors::Predictors;
 
 fn sum<T: Add<Output = T>>(total: &mut Option<T>, part: Option<T>) {
     *total = total.take().into_iter().chain(part).reduce(T::add);
@@ -40,7 +41,14 @@ pub fn add<'a>(
             sum(&mut job.gpus_busy, part.gpus_busy);
             job.cpu_wait_share = job.cpu_wait_share.into_iter().chain(part.wait_share).reduce(f64::max);
         } else {
-            let job = JobStatus::new(&Job::new((&part.job).into()), Some(part), false, now);
+            let unwrapped = Job::new((&part.job).into());
+            let job = JobStatus::new(
+                &unwrapped,
+                Some(part),
+                Predictors::default().remaining(&unwrapped, Some(part), now),
+                false,
+                now,
+            );
             jobs.push(JobStatus {
                 node: Some(node.clone()),
                 state: "watched".into(),

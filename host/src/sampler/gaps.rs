@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::perf::Timer;
 use super::sock_diag::Diag;
-use crate::procfs::{Proc, lines, words};
+use crate::procfs::Proc;
 
 /// One thing that the sampler reads, and the cause and the remedy if it cannot.
 #[derive(Debug, PartialEq, Eq)]
@@ -15,7 +15,8 @@ pub struct Coverage {
 
 pub fn survey(proc: &mut Proc) -> Vec<Coverage> {
     let is_hidden = proc.stat(1).is_none();
-    let has_hidepid = proc.read("self/mounts").is_some_and(has_hidepid);
+    let mounts: Vec<procfs_core::MountEntry> = proc.parse("self/mounts").unwrap_or_default();
+    let has_hidepid = mounts.iter().any(|it| it.fs_file == "/proc" && it.fs_mntops.contains_key("hidepid"));
     let mut lacks = |path: &str| proc.read(path).is_none_or(<[u8]>::is_empty);
     let io_gap = if lacks("self/io") {
         Some("the kernel was built without CONFIG_TASK_IO_ACCOUNTING, so I/O is absent for every process")
@@ -55,13 +56,4 @@ pub fn survey(proc: &mut Proc) -> Vec<Coverage> {
             ),
         },
     ]
-}
-
-fn has_hidepid(mounts: &[u8]) -> bool {
-    let options = lines(mounts)
-        .filter(|line| words(line).nth(1) == Some(b"/proc"))
-        .filter_map(|line| words(line).nth(3));
-    options
-        .flat_map(|options| options.split(|&byte| byte == b','))
-        .any(|option| option.starts_with(b"hidepid="))
 }

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
-use relume_control::cluster::ClusterState;
+use relume_control::cluster::{ClusterState, Job};
+use relume_control::controller::Effect;
 use relume_protocol::event::{Action, ActionKind, Actor, Departure, Entry, EventKind, Outcome, Reason};
 use relume_protocol::id::{ActionId, JobId, NodeName};
+
+use super::SLOTS;
 
 #[derive(Default)]
 pub struct Checks {
@@ -62,6 +65,59 @@ impl Checks {
         self.cluster.nodes.iter().filter(|(_, node)| node.drain.is_some()).map(|(name, _)| name.clone())
     }
 
+    fn was_drawn(&self, faults: &[&str]) -> bool {
+        faults.iter().any(|fault| self.counts.contains_key(&format!("drawn: {fault}")))
+    }
+
+    pub fn has_come(&self, entry: &Entry) -> bool {
+        self.counted.contains(&(entry.origin.clone(), entry.sequence))
+    }
+
+    /// A collector has read the journal to its end.
+    pub fn folded(&mut self, cluster: &ClusterState) {
+        let ClusterState { jobs, findings, nodes, term, requests, approvals, .. } = &self.cluster;
+        let agrees = (jobs, findings, nodes) == (&cluster.jobs, &cluster.findings, &cluster.nodes)
+            && (term, requests, approvals) == (&cluster.term, &cluster.requests, &cluster.approvals);
+        self.require(agrees, || "one owner: collectors differ on what the journal says".into());
+    }
+
+    /// No job gets its first node while one of its size and of a higher priority waits for its own.
+    pub fn decided(&mut self, cluster: &ClusterState, effects: &[Effect]) {
+        let placed = effects.iter().filter_map(|effect| match effect {
+            Effect::Record(Entry { event, .. }) if matches!(event.what, EventKind::JobPlaced { .. }) => {
+                cluster.jobs.get(&event.about.as_ref()?.job_id)
+            }
+            _ => None,
+        });
+        let is_new = |job: &&Job| job.is_queued() && job.allocation.is_none() && job.cancel.is_none();
+        for job in placed.clone().filter(is_new) {
+            let is_passed = |other: &Job| {
+                other.terms().priority > job.terms().priority
+                    && other.resources() == job.resources()
+                    && placed.clone().all(|it| it.about != other.about)
+            };
+            let is_in_turn = !cluster.jobs.values().filter(is_new).any(is_passed);
+            self.require(is_in_turn, || {
+                format!("priorities: {} has passed a more urgent job", job.about.job)
+            });
+        }
+    }
+
+    /// Only a cancel, or a runner that could not act, keeps a batch job from outliving its allocations.
+    pub fn batch_job_ended(&mut self, job: &JobId, has_succeeded: bool) {
+        let is_excused = self.cancelled.contains(job)
+            || self.was_drawn(&[
+                "Scancel",
+                "SlurmDown",
+                "NodeFrozen",
+                "RunnerDiskFull",
+                "PowerCut",
+                "RunnerKilled",
+            ]);
+        self.require(has_succeeded || is_excused, || "a job finishes: the batch job was not requeued".into());
+        self.count(format!("batch job {}", if has_succeeded { "succeeded" } else { "ended unfinished" }));
+    }
+
     pub fn spooled(&mut self, entry: &Entry) {
         self.undelivered.insert((entry.origin.clone(), entry.sequence));
     }
@@ -99,8 +155,14 @@ impl Checks {
     }
 
     fn follow(&mut self, job: &JobId, what: &EventKind, is_current: bool) {
+        let is_submitted = self.cluster.jobs.get(job).is_some_and(|job| job.submitted.is_some());
         match what {
             EventKind::ActionStarted(action) if action.actor != Actor::Runner => {
+                let is_allowed =
+                    action.reason != Reason::GivingWay || self.cluster.jobs[job].terms().preemptible;
+                self.require(is_allowed, || {
+                    "do no harm: a job was preempted without its owner's leave".into()
+                });
                 let other = self.open_actions.iter().find(|(_, open)| *open == job).map(|(id, _)| id.clone());
                 self.require(other.is_none(), || {
                     format!("one action at a time: {} began beside {other:?}", action.id)
@@ -116,7 +178,10 @@ impl Checks {
                 self.open_actions.remove(&action.id);
                 self.count(format!("withheld: {}", action.reason));
             }
-            EventKind::JobPlaced { placement, .. } => {
+            EventKind::JobPlaced { node, placement } => {
+                let members = self.cluster.jobs.values().flat_map(Job::placed_members);
+                let used: u32 = members.filter(|it| it.node == *node).map(|it| it.resources.cpus).sum();
+                self.require(used <= SLOTS, || format!("do no harm: {node} has jobs for {used} slots"));
                 let is_new = self.recorded_placements.insert((job.clone(), *placement));
                 self.require(is_new, || format!("one owner: placement {placement} was given out twice"));
             }
@@ -129,11 +194,26 @@ impl Checks {
                 self.count(format!("left: {reason}"));
             }
             EventKind::CancelRequested { .. } => drop(self.cancelled.insert(job.clone())),
+            // The batch job's runner may be killed with its actions open, and may end without a word.
+            EventKind::AttemptStarted { .. }
+            | EventKind::JobRequeued { .. }
+            | EventKind::JobFinished { .. }
+                if !is_submitted =>
+            {
+                self.open_actions.retain(|_, open| open != job)
+            }
+            // A restart that only awaits its verdict keeps no other action out.
+            EventKind::AttemptStarted { .. } => {
+                if let Some(restart) = &self.cluster.jobs[job].resuming {
+                    self.open_actions.remove(&restart.id);
+                }
+            }
             EventKind::JobFinished { outcome, detail, .. } => {
                 let is_first = self.finished.insert(job.clone());
                 self.require(is_first, || "one owner: a job finished twice".into());
                 let is_right = *outcome == Outcome::Succeeded
-                    || (*outcome == Outcome::Cancelled && self.cancelled.contains(job));
+                    || (*outcome == Outcome::Cancelled && self.cancelled.contains(job))
+                    || (detail.contains("cannot be recorded") && self.was_drawn(&["RunnerDiskFull"]));
                 self.require(is_right, || format!("a job finishes: one {outcome}, since {detail}"));
                 self.open_actions.retain(|_, open| open != job);
                 self.count(format!("job {outcome}"));
@@ -147,10 +227,12 @@ impl Checks {
         self.require(is_recorded, || format!("record, then act: placement {placement} started unrecorded"));
     }
 
-    pub fn took_effect(&mut self, action: &Action, is_hung: bool) {
+    pub fn took_effect(&mut self, action: &Action, is_in_runners_journal: bool, is_hung: bool) {
         let (is_recorded, is_first) =
             (self.recorded_actions.contains(&action.id), self.effective_actions.insert(action.id.clone()));
-        self.require(is_recorded, || format!("record, then act: {} took effect unrecorded", action.id));
+        self.require(is_recorded && is_in_runners_journal, || {
+            format!("record, then act: {} took effect unrecorded", action.id)
+        });
         self.require(is_first, || format!("at most once: {} took effect again", action.id));
         let is_for_a_hang = (action.action, action.reason) == (ActionKind::Restart, Reason::Hang);
         self.require(is_hung || !is_for_a_hang, || {
@@ -166,7 +248,7 @@ impl Checks {
             format!("the newest whole checkpoint: resumed from {step}, and not from {newest:?}")
         });
         let owed = self.owed_steps.remove(job);
-        let owed = if self.counts.contains_key("drawn: SetDamaged") { None } else { owed };
+        let owed = if self.was_drawn(&["SetDamaged"]) { None } else { owed };
         self.require(step >= owed.unwrap_or(0), || {
             format!("a migration loses no work: ordered at {owed:?}, resumed from {step}")
         });
@@ -178,8 +260,16 @@ impl Checks {
         self.require(undelivered == 0, || {
             format!("nothing is lost quietly: {undelivered} events never came")
         });
-        let most = self.attempts.values().map(BTreeSet::len).max().unwrap_or(0);
-        self.require(!is_harmless || most == 1, || format!("do no harm: a healthy job had {most} attempts"));
+        let stays = |job: &&Job| job.submitted.is_some() && !job.terms().preemptible;
+        let attempts =
+            self.cluster.jobs.values().filter(stays).filter_map(|job| self.attempts.get(&job.about.job_id));
+        let most = attempts.map(BTreeSet::len).max().unwrap_or(0);
+        self.require(!is_harmless || most <= 1, || format!("do no harm: a healthy job had {most} attempts"));
+        let copy =
+            serde_json::to_vec(&self.cluster).and_then(|json| serde_json::from_slice::<ClusterState>(&json));
+        self.require(copy.is_ok_and(|copy| copy == self.cluster), || {
+            "the cluster's state does not survive JSON".into()
+        });
         self
     }
 }

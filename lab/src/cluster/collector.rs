@@ -1,18 +1,30 @@
-//! A collector: the real controller and admission, with the queues around them.
+//! A collector: the real controller and admission, with the queues and the disk around them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use relume_control::admission::Caller;
-use relume_control::admission::{Admission, ApiRequest};
+use relume_control::admission::{Admission, ApiRequest, Caller};
 use relume_control::controller::{Controller, Effect, Input, Now, Rules};
 use relume_control::health::Health;
+use relume_protocol::command::{AgentCommand, ToAgent};
 use relume_protocol::config::{Guards, Mode};
 use relume_protocol::event::{Entry, Event, EventKind, Origin, json_line};
 
 use super::{Net, TICKS_IN_A_SECOND};
 
+/// The entries that have counted, each with its offset in Kafka.
+type Stored = Vec<(usize, Entry)>;
+
+#[derive(Default)]
+pub struct Disk {
+    stored: Stored,
+    pub full_until: Duration,
+}
+
 struct Process {
+    disk: Disk,
+    unstored: Stored,
+    is_storing: bool,
     controller: Controller,
     started: Duration,
     origin: Origin,
@@ -30,6 +42,8 @@ struct Process {
 pub struct Collector {
     name: String,
     process: Option<Process>,
+    /// While no process has it.
+    disk: Disk,
     back_at: Duration,
     pub thaws_at: Duration,
     /// By Kafka.
@@ -41,6 +55,7 @@ impl Collector {
         Self {
             name: format!("c{number}"),
             process: None,
+            disk: Disk::default(),
             back_at: Duration::ZERO,
             thaws_at: Duration::ZERO,
             heard_at: Duration::ZERO,
@@ -48,8 +63,14 @@ impl Collector {
     }
 
     pub fn kill(&mut self, until: Duration) {
-        self.process = None;
+        if let Some(process) = self.process.take() {
+            self.disk = process.disk;
+        }
         self.back_at = until;
+    }
+
+    pub fn disk(&mut self) -> &mut Disk {
+        self.process.as_mut().map_or(&mut self.disk, |process| &mut process.disk)
     }
 
     pub(super) fn hear(&mut self, net: &mut Net, health: Health) {
@@ -63,28 +84,12 @@ impl Collector {
         if net.now < self.back_at.max(self.thaws_at) {
             return;
         }
-        let process = self.process.get_or_insert_with(|| {
-            let guards =
-                Guards { cooldown: Duration::from_secs(20), max_drained_nodes: 1, ..Guards::default() };
-            Process {
-                controller: Controller::new(
-                    self.name.clone(),
-                    Rules { guards, ..Rules::of_mode(Mode::Auto) },
-                    net.random.u64(..),
-                ),
-                started: net.now,
-                origin: Origin::new("collector", net.random.u64(..)),
-                read: 0,
-                is_caught_up: false,
-                has_leadership: false,
-                health: VecDeque::new(),
-                outbox: VecDeque::new(),
-                commands: Vec::new(),
-                ticks: 0,
-            }
-        });
+        let process = self
+            .process
+            .get_or_insert_with(|| Process::start(net, &self.name, std::mem::take(&mut self.disk)));
         process.ticks += 1;
         if process.ticks.is_multiple_of(TICKS_IN_A_SECOND) {
+            process.store(net);
             process.step(net, Input::Tick);
         }
         if !net.is_kafka_up() {
@@ -115,16 +120,75 @@ impl Collector {
 }
 
 impl Process {
+    fn start(net: &mut Net, name: &str, disk: Disk) -> Self {
+        let guards = Guards { cooldown: Duration::from_secs(20), max_drained_nodes: 1, ..Guards::default() };
+        let rules = Rules { guards, ..Rules::of_mode(Mode::Auto) };
+        let mut controller = Controller::new(name.to_owned(), rules, net.random.u64(..));
+        for (_, entry) in &disk.stored {
+            controller.restore(entry).expect("it counted before");
+        }
+        if !disk.stored.is_empty() {
+            net.checks.count("collector restored from its disk".into());
+        }
+        Self {
+            controller,
+            read: disk.stored.last().map_or(0, |(offset, _)| offset + 1),
+            disk,
+            unstored: Vec::new(),
+            is_storing: true,
+            started: net.now,
+            origin: Origin::new("collector", net.random.u64(..)),
+            is_caught_up: false,
+            has_leadership: false,
+            health: VecDeque::new(),
+            outbox: VecDeque::new(),
+            commands: Vec::new(),
+            ticks: 0,
+        }
+    }
+
     fn read_journal(&mut self, net: &mut Net) {
+        let read_before = self.read;
         while let Some(entry) = net.journal.get(self.read).cloned() {
             self.read += 1;
-            if self.controller.restore(&entry).is_ok() && self.is_caught_up {
+            if self.controller.restore(&entry).is_err() {
+                continue;
+            }
+            self.unstored.push((self.read - 1, entry.clone()));
+            if self.is_caught_up {
+                self.store(net);
                 self.step(net, Input::Recorded(entry));
             }
         }
-        if !std::mem::replace(&mut self.is_caught_up, true) {
+        if self.read > read_before {
+            net.checks.folded(&self.controller.cluster);
+        }
+        if !self.is_caught_up {
+            self.store(net);
+            self.is_caught_up = true;
             self.step(net, Input::CaughtUp);
         }
+    }
+
+    fn store(&mut self, net: &mut Net) {
+        let is_storing = self.unstored.is_empty() || net.now >= self.disk.full_until;
+        if is_storing {
+            self.disk.stored.append(&mut self.unstored);
+        }
+        if std::mem::replace(&mut self.is_storing, is_storing) != is_storing {
+            self.step(net, Input::Storing(is_storing));
+        }
+    }
+
+    /// Whether the message starts something whose record is not on this collector's disk.
+    fn is_unrecorded(&self, message: &ToAgent) -> bool {
+        self.unstored.iter().any(|(_, entry)| match (message, &entry.event.what) {
+            (ToAgent::Command(command), EventKind::ActionStarted(_)) => command.entry == *entry,
+            (ToAgent::Duty { duty: AgentCommand::Start(start), .. }, EventKind::JobPlaced { .. }) => {
+                entry.event.about.as_ref().is_some_and(|about| about.job_id == start.about.job_id)
+            }
+            _ => false,
+        })
     }
 
     /// A submission is repeated until the journal has it, as its user would. Any other ask is made once.
@@ -151,13 +215,18 @@ impl Process {
     }
 
     fn step(&mut self, net: &mut Net, input: Input) {
-        for effect in self.controller.step(Now { monotonic: net.now - self.started, time: net.time() }, input)
-        {
+        let effects =
+            self.controller.step(Now { monotonic: net.now - self.started, time: net.time() }, input);
+        net.checks.decided(&self.controller.cluster, &effects);
+        for effect in effects {
             if !self.is_caught_up {
                 net.checks.fail(format!("record, then act: a backlog led to {effect:?}"));
             }
             match effect {
                 Effect::Record(entry) => self.outbox.push_back((net.now + net.delay(), entry)),
+                Effect::Send { message, .. } if self.is_unrecorded(&message) => {
+                    net.checks.fail(format!("record, then act: {message:?} left before it was stored"))
+                }
                 Effect::Send { .. } => self.commands.push(effect),
                 Effect::Probe { job, placement } if net.store.borrow().is_up() => {
                     let read = net.store.borrow().heartbeats.get(&(job.clone(), placement)).copied();

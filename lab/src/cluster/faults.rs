@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use relume_control::admission::ApiRequest;
 use relume_protocol::event::ActionKind;
+use relume_runner::supervisor::Fate;
 
 use super::{FAULTS_UNTIL, TICK, World};
 
@@ -13,6 +14,10 @@ enum Kind {
     KafkaDown,
     StoreDown,
     CollectorKilled,
+    /// It comes back with an empty disk.
+    CollectorReplaced,
+    CollectorDiskFull,
+    RunnerDiskFull,
     /// It still believes that it is the controller when it wakes.
     CollectorFrozen,
     AgentKilled,
@@ -33,15 +38,22 @@ enum Kind {
     Restart,
     Drain,
     Cancel,
+    SlurmDown,
+    SlurmPreempts,
+    SlurmRequeues,
+    Scancel,
 }
 
 use Kind::*;
 
 /// No job may be restarted for any number of these.
-const HARMLESS: [Kind; 8] = [
+const HARMLESS: [Kind; 11] = [
     KafkaDown,
     StoreDown,
     CollectorKilled,
+    CollectorReplaced,
+    CollectorDiskFull,
+    RunnerDiskFull,
     CollectorFrozen,
     AgentKilled,
     CutFromKafka,
@@ -49,7 +61,7 @@ const HARMLESS: [Kind; 8] = [
     Checkpoint,
 ];
 /// Some stand twice, to be drawn more often.
-const OTHERS: [Kind; 17] = [
+const OTHERS: [Kind; 22] = [
     PowerCut,
     PowerCut,
     Partition,
@@ -67,6 +79,11 @@ const OTHERS: [Kind; 17] = [
     Restart,
     Drain,
     Cancel,
+    SlurmDown,
+    SlurmPreempts,
+    SlurmPreempts,
+    SlurmRequeues,
+    Scancel,
 ];
 
 #[derive(Debug)]
@@ -94,7 +111,7 @@ pub fn schedule(random: &mut fastrand::Rng) -> (VecDeque<(Duration, Fault)>, boo
 }
 
 impl Fault {
-    pub(super) fn strike(&self, World { net, hosts, collectors, leadership, asks, jobs }: &mut World) {
+    pub(super) fn strike(&self, World { net, hosts, collectors, leadership, asks, jobs, .. }: &mut World) {
         let until = net.now + self.lasts;
         // Mostly where it matters.
         let busy: Vec<_> = (0..hosts.len()).filter(|&index| !hosts[index].runners.is_empty()).collect();
@@ -107,7 +124,7 @@ impl Fault {
             Some(leader) if net.random.u8(..4) > 0 => *leader,
             _ => net.random.usize(..collectors.len()),
         };
-        let job = format!("j{}", net.random.usize(..*jobs));
+        let job = format!("j{}", net.random.usize(..=*jobs));
         net.checks.struck(
             net.now,
             format!("{:?}", self.kind),
@@ -119,6 +136,18 @@ impl Fault {
             KafkaDown => net.kafka_back_at = until,
             StoreDown => net.store.borrow_mut().back_at = until,
             CollectorKilled => collectors[collector].kill(until),
+            CollectorReplaced => {
+                collectors[collector].kill(until);
+                *collectors[collector].disk() = Default::default();
+            }
+            CollectorDiskFull => collectors[collector].disk().full_until = until,
+            RunnerDiskFull => host.runners.iter_mut().for_each(|runner| runner.disk_full_until = until),
+            SlurmDown => net.slurm.silent_until = until,
+            SlurmPreempts => {
+                net.slurm.preempt(net.now, if net.random.bool() { self.lasts } else { Duration::ZERO })
+            }
+            SlurmRequeues => net.slurm.end(net.now, Fate::Requeued),
+            Scancel => net.slurm.end(net.now, Fate::Ended),
             CollectorFrozen => collectors[collector].thaws_at = until,
             AgentKilled => host.kill_agent(until),
             CutFromKafka => host.kafka_back_at = until,

@@ -18,9 +18,8 @@ use relume_runner::supervisor::Input;
 use relume_store::fence::FenceError;
 
 use super::runner::Runner;
-use super::{Net, Sabotage, TICKS_IN_A_SECOND};
-
-const SLOTS: u32 = 2;
+use super::stay::Stay;
+use super::{Net, SLOTS, Sabotage, TICKS_IN_A_SECOND};
 
 struct Agent {
     run: u64,
@@ -151,7 +150,7 @@ impl Host {
             net.append(entry);
         }
         let is = |runner: &Runner, (about, placement): &(JobRef, u32)| {
-            runner.about.job_id == about.job_id && runner.placement == *placement
+            runner.about.job_id == about.job_id && runner.placement() == Some(*placement)
         };
         for gone in self.runners.extract_if(.., |runner| runner.has_exited && runner.unconfirmed.is_empty()) {
             self.records.retain(|record| !is(&gone, record));
@@ -237,8 +236,9 @@ impl Host {
             }
             Ok(ToAgent::Duty { duty: AgentCommand::Start(start), .. }) => self.start(net, agent, *start),
             Ok(ToAgent::Duty { duty: AgentCommand::Evict { job_id, placement }, .. }) => {
-                let is_meant =
-                    |runner: &&mut Runner| runner.about.job_id == job_id && runner.placement == placement;
+                let is_meant = |runner: &&mut Runner| {
+                    runner.about.job_id == job_id && runner.placement() == Some(placement)
+                };
                 self.runners.iter_mut().filter(is_meant).for_each(|runner| runner.feed(net, Input::Fenced));
             }
             Ok(ToAgent::Duty { duty: AgentCommand::Watch(peers), .. }) => agent.watch.assign(peers),
@@ -253,9 +253,9 @@ impl Host {
             return;
         }
         net.checks.placed(&about.job_id, placement);
-        match Runner::start(net, &self.name, start, &self.store_back_at) {
-            Ok(runner) => {
-                self.runners.push(runner);
+        match Stay::claim(net, start, &self.store_back_at) {
+            Ok((stay, place, attempts)) => {
+                self.runners.push(Runner::start(net, &self.name, about.clone(), place, attempts, Some(stay)));
                 self.records.push((about, placement));
             }
             Err(FenceError::Fenced(_)) => {}
@@ -267,6 +267,7 @@ impl Host {
 fn assess(runner: &Runner) -> Option<Assessment> {
     let (attempt, is_hung) = runner.attempt()?;
     let finding = || FindingId::derive(&format!("{} {attempt}", runner.about.job_id));
+    let sample = JobSample::starting(runner.about.job_id.clone(), runner.about.job.clone(), attempt);
     Some(Assessment {
         cpu_cores: 1.0,
         mean_cores: Some(1.0),
@@ -275,6 +276,6 @@ fn assess(runner: &Runner) -> Option<Assessment> {
             .then(|| Symptom { finding: finding(), confidence: 1.0, harm: Harm::Stalled })
             .into_iter()
             .collect(),
-        ..Assessment::of(JobSample::starting(runner.about.job_id.clone(), runner.about.job.clone(), attempt))
+        ..Assessment::of(JobSample { save_time: Some(REPORT_EVERY), ..sample })
     })
 }

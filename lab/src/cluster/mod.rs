@@ -1,7 +1,7 @@
 //! A whole cluster in one thread, under a seeded schedule of faults, with relume's promises checked as it runs.
 //!
 //! These parts are the real ones: the controller with the cluster's state, the admission of requests, the agent's gate, peer
-//! watch, the runner's supervisor, and the fence. Kafka, the network, the store, the jobs and the threads between
+//! watch, the runner's supervisor, and the fence. Kafka, the network, the store, Slurm, the jobs and the threads between
 //! the parts are models.
 
 mod checks;
@@ -9,10 +9,12 @@ mod collector;
 mod faults;
 mod host;
 mod runner;
+mod slurm;
+mod stay;
 mod store;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::rc::Rc;
 use std::str::FromStr;
@@ -22,8 +24,8 @@ use jiff::Timestamp;
 use relume_bus::ClusterKey;
 use relume_control::admission::ApiRequest;
 use relume_control::health::Health;
-use relume_protocol::event::Entry;
-use relume_protocol::id::NodeName;
+use relume_protocol::event::{Entry, JobRef, Priority, Terms};
+use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::job_file::Job;
 use relume_protocol::submission::{NewJob, Submission};
 use serde::Serialize;
@@ -31,6 +33,7 @@ use serde::Serialize;
 use checks::Checks;
 use collector::Collector;
 use host::Host;
+use slurm::Slurm;
 
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_IN_A_SECOND: u32 = 4;
@@ -40,6 +43,8 @@ const CALM_FROM: Duration = Duration::from_secs(130);
 const FINISHED_BY: Duration = Duration::from_secs(600);
 /// Kafka takes a silent collector's partitions away after this long.
 const SESSION: Duration = Duration::from_secs(8);
+/// Of each node.
+const SLOTS: u32 = 2;
 const UID: u32 = 1000;
 const JOB: &str = "command = ['job']\nmax_restarts = 100\n[checkpoint]\npath = 'state.*'\nrequest = { signal = 'USR1' }\n\
                    [progress]\nstall_after = '1m'";
@@ -85,6 +90,7 @@ struct Net {
     health: Vec<Health>,
     commands: Vec<(NodeName, Vec<u8>)>,
     store: Rc<RefCell<store::Store>>,
+    slurm: Slurm,
     checks: Checks,
 }
 
@@ -119,6 +125,9 @@ struct World {
     leadership: Option<usize>,
     /// Each waits for a collector that is up.
     asks: Vec<ApiRequest>,
+    /// Those that are yet to be made, by their time.
+    submissions: VecDeque<(Duration, ApiRequest)>,
+    /// The submitted ones. The batch job has the next number.
     jobs: usize,
 }
 
@@ -135,6 +144,9 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, tally: &mut Tally) -> Vec<Stri
         }
         world.tick();
     }
+    if !world.net.slurm.is_over() && world.net.checks.broken.is_none() {
+        world.net.checks.fail("a job finishes: the batch job does not".into());
+    }
     let Checks { broken, counts, story, .. } = world.net.checks.conclude(world.jobs, is_harmless);
     for (what, count) in counts.into_iter().chain([("schedules".into(), 1)]) {
         *tally.counts.entry(what).or_default() += count;
@@ -146,27 +158,34 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, tally: &mut Tally) -> Vec<Stri
 impl World {
     fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (nodes, collectors, jobs) = (random.usize(2..=5), random.usize(1..=3), random.usize(1..=3));
+        let (nodes, collectors, is_crowded) = (random.usize(2..=5), random.usize(1..=3), random.u8(..3) == 0);
+        let jobs = if is_crowded { nodes + 2 } else { random.usize(1..=3) };
+        let batch_job = JobRef { job: format!("j{jobs}"), job_id: JobId::new(UID, 1), attempt: 1 };
         let path = Path::new("/job.toml");
         let job = Job::from_text(path, JOB).expect("a test runs this constant");
         let submit = |number| {
             let submission =
                 Submission { path: path.into(), text: JOB.into(), environment: BTreeMap::new(), umask: 0 };
-            ApiRequest::Submit(Box::new(NewJob {
+            // The first jobs fill a crowded site, and the others come while those run.
+            let at = if number < nodes { Duration::ZERO } else { TICK * 60 * (1 + number - nodes) as u32 };
+            let priority = Priority::ALL[random.usize(..Priority::ALL.len())];
+            let job = NewJob {
                 name: format!("j{number}"),
                 uid: None,
                 caller_uid: UID,
-                slots: 1,
+                slots: if is_crowded { SLOTS } else { 1 },
                 allows: job.allows(false),
                 submission,
-                terms: Default::default(),
-            }))
+                terms: Terms { priority, preemptible: is_crowded && random.bool(), ..Terms::default() },
+            };
+            (at, ApiRequest::Submit(Box::new(job)))
         };
         Self {
             hosts: (0..nodes).map(Host::new).collect(),
             collectors: (0..collectors).map(Collector::new).collect(),
             leadership: None,
-            asks: (0..jobs).map(submit).collect(),
+            asks: Vec::new(),
+            submissions: (0..jobs).map(submit).collect(),
             jobs,
             net: Net {
                 now: Duration::ZERO,
@@ -174,6 +193,7 @@ impl World {
                     random.u64(..),
                     sabotage == Some(Sabotage::Fence),
                 ))),
+                slurm: Slurm::new(batch_job, &mut random),
                 random,
                 sabotage,
                 job,
@@ -190,6 +210,7 @@ impl World {
     fn is_at_rest(&self, has_struck_all: bool) -> bool {
         has_struck_all
             && self.net.checks.finished_jobs() == self.jobs
+            && self.net.slurm.is_over()
             && self.hosts.iter().all(Host::is_at_rest)
     }
 
@@ -197,6 +218,10 @@ impl World {
         let net = &mut self.net;
         net.now += TICK;
         net.store.borrow_mut().now = net.now;
+        while let Some((_, submission)) = self.submissions.pop_front_if(|(at, _)| *at <= net.now) {
+            self.asks.push(submission);
+        }
+        slurm::tick(net, &mut self.hosts);
         let answering: Vec<NodeName> =
             self.hosts.iter().filter(|host| host.answers(net.now)).map(|host| host.name.clone()).collect();
         self.hosts.iter_mut().for_each(|host| host.tick(net, &answering));
@@ -243,6 +268,11 @@ mod tests {
             "restart for node_lost: succeeded",
             "migrate for requested: succeeded",
             "restart for hang: succeeded",
+            "migrate for giving_way: succeeded",
+            "restart for time_limit: succeeded",
+            "restart for preempted: succeeded",
+            "withheld: not_recorded",
+            "collector restored from its disk",
             "left: fenced",
             "not counted: superseded",
         ] {

@@ -1,26 +1,21 @@
-//! The real supervisor and fence, around a job that takes one step in each tick.
+//! The real supervisor, around a job that takes one step in each tick.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::time::Duration;
 
-use relume_protocol::command::Start;
-use relume_protocol::event::{ActionKind, Entry, Event, EventKind, JobRef, Origin, ResumeVerdict};
+use relume_protocol::event::{ActionKind, Actor, Entry, Event, EventKind, JobRef, Origin, ResumeVerdict};
 use relume_protocol::id::NodeName;
-use relume_runner::checkpoint::{Choice, CopyError, Resume};
-use relume_runner::site::claim::{self, ClaimRequest, Claims};
+use relume_runner::checkpoint::{Choice, Resume};
 use relume_runner::supervisor::{
-    Effect, Exit, Input, Observation, Order, Place, Placed, Settings, Supervisor,
+    Effect, Exit, Input, Observation, Order, Place, Reached, Settings, Supervisor,
 };
-use relume_store::Store;
-use relume_store::fence::{Fence, FenceError, StoredSet};
 
-use super::store::Route;
+use super::stay::Stay;
 use super::{Net, Sabotage, TICKS_IN_A_SECOND};
 
 const STEPS: u64 = 240;
 const SAVE_EVERY: u64 = 20;
+const POLL_SLURM_EVERY_S: u64 = 5;
 const KILL: i32 = 9;
 const TERM: i32 = 15;
 /// An old attempt ends within this many ticks of being able to see a newer claim.
@@ -40,42 +35,33 @@ struct Process {
 
 pub struct Runner {
     pub about: JobRef,
-    pub placement: u32,
     /// Its journal, from the first entry that the bus has not confirmed.
     pub unconfirmed: VecDeque<Entry>,
     /// How many of those the present agent has.
     pub handed_over: usize,
     pub has_exited: bool,
+    pub disk_full_until: Duration,
     supervisor: Supervisor,
-    fence: Fence<Route>,
-    store_back_at: Rc<Cell<Duration>>,
+    /// `None` for the batch job.
+    stay: Option<Stay>,
     origin: Origin,
     started: Duration,
     process: Option<Process>,
-    /// The newest checkpoint on this node's own disk.
+    /// The newest checkpoint in its folder.
     saved: Option<u64>,
-    uncopied: Option<u64>,
-    copies: u64,
-    claims: Claims,
-    unanswered_confirms: Vec<u64>,
+    for_slurm: VecDeque<Effect>,
+    has_had_term: bool,
 }
 
 impl Runner {
     pub(super) fn start(
         net: &mut Net,
         node: &NodeName,
-        start: Start,
-        store_back_at: &Rc<Cell<Duration>>,
-    ) -> Result<Self, FenceError> {
-        let Start { about, placement, action, .. } = start;
-        let route = Route {
-            store: net.store.clone(),
-            back_at: store_back_at.clone(),
-            job: about.job_id.clone(),
-            has_written: false,
-        };
-        let mut fence = Fence::open(route, Some(placement), net.random.u64(1..))?;
-        let (attempts, finished) = claim::take_over(&mut fence)?;
+        about: JobRef,
+        place: Place,
+        attempts: u32,
+        stay: Option<Stay>,
+    ) -> Self {
         let (supervisor, effects) = Supervisor::start(Settings {
             job: net.job.clone(),
             node: node.clone(),
@@ -85,28 +71,29 @@ impl Runner {
             attempts,
             was_killed: attempts > 0,
             random: net.random.u64(..),
-            place: Place::Site(Placed { placement, action, finished }),
+            place,
         });
         let mut runner = Self {
             origin: Origin::new(about.job_id.as_str(), net.random.u64(..)),
             about,
-            placement,
             unconfirmed: VecDeque::new(),
             handed_over: 0,
             has_exited: false,
+            disk_full_until: Duration::ZERO,
             supervisor,
-            fence,
-            store_back_at: store_back_at.clone(),
+            saved: if stay.is_none() { net.slurm.saved } else { None },
+            stay,
             started: net.now,
             process: None,
-            saved: None,
-            uncopied: None,
-            copies: 0,
-            claims: Claims::default(),
-            unanswered_confirms: Vec::new(),
+            for_slurm: VecDeque::from([Effect::ConsultSlurm]),
+            has_had_term: false,
         };
         effects.into_iter().for_each(|effect| runner.perform(net, effect));
-        Ok(runner)
+        runner
+    }
+
+    pub fn placement(&self) -> Option<u32> {
+        self.stay.as_ref().map(|stay| stay.placement)
     }
 
     pub fn crash(&mut self) {
@@ -126,29 +113,33 @@ impl Runner {
         self.process.as_ref().map(|process| (self.supervisor.attempt(), process.is_hung))
     }
 
-    pub(super) fn feed(&mut self, net: &mut Net, input: Input) {
-        self.supervisor
-            .step(net.now - self.started, input)
-            .into_iter()
-            .for_each(|effect| self.perform(net, effect));
+    pub(super) fn hear(&mut self, net: &mut Net, entry: Entry) {
+        let is_news = self.supervisor.is_news(&entry) || net.sabotage == Some(Sabotage::Deduplication);
+        if is_news && let Some(input) = Input::of_entry(entry, net.now >= self.disk_full_until) {
+            self.feed(net, input);
+        }
     }
 
-    pub(super) fn hear(&mut self, net: &mut Net, entry: Entry) {
-        if !self.supervisor.is_news(&entry) && net.sabotage != Some(Sabotage::Deduplication) {
-            return;
-        }
-        let Some(input) = Input::of_entry(entry, true) else { return };
-        let order = if let Input::Order(Order { action, .. }) = &input { Some(action.clone()) } else { None };
+    pub(super) fn feed(&mut self, net: &mut Net, input: Input) {
+        let order = match &input {
+            Input::Order(order) | Input::Vetted { order, .. } if order.action.actor != Actor::Runner => {
+                Some(order.clone())
+            }
+            _ => None,
+        };
         let effects = self.supervisor.step(net.now - self.started, input);
-        let is_refused =
-            effects.iter().any(|effect| matches!(effect, Effect::Record(EventKind::ActionWithheld(_))));
-        if let Some((action, process)) = order.zip(self.process.as_ref())
-            && !is_refused
+        let is_put_off = effects.iter().any(|effect| {
+            matches!(effect, Effect::Record(EventKind::ActionWithheld(_)) | Effect::Vet { .. })
+        });
+        if let Some((Order { action, recorded, .. }, process)) = order.zip(self.process.as_ref())
+            && !is_put_off
             && !self.has_exited
         {
-            net.checks.took_effect(&action, process.is_hung);
-            if action.action == ActionKind::Migrate {
-                net.checks.migrations.insert(self.about.job_id.clone(), (self.placement, process.step));
+            net.checks.took_effect(&action, recorded, process.is_hung);
+            if action.action == ActionKind::Migrate
+                && let Some(placement) = self.placement()
+            {
+                net.checks.migrations.insert(self.about.job_id.clone(), (placement, process.step));
             }
         }
         effects.into_iter().for_each(|effect| self.perform(net, effect));
@@ -157,21 +148,25 @@ impl Runner {
     fn record(&mut self, net: &mut Net, what: EventKind) {
         let about = JobRef { attempt: self.supervisor.attempt().max(1), ..self.about.clone() };
         let entry = self.origin.stamp(Event { time: net.time(), what, about: Some(about) });
-        self.unconfirmed.push_back(Entry { in_placement: Some(self.placement), ..entry });
+        if self.stay.is_none() {
+            net.slurm.journal.push(entry.clone());
+        }
+        self.unconfirmed.push_back(Entry { in_placement: self.placement(), ..entry });
     }
 
     fn perform(&mut self, net: &mut Net, effect: Effect) {
         match effect {
             Effect::Record(what) => self.record(net, what),
             Effect::Begin(action) => {
-                self.record(net, EventKind::ActionStarted(action.clone()));
-                self.feed(
-                    net,
-                    Input::Order(Order { action, attempt: self.supervisor.attempt(), recorded: true }),
-                );
+                let recorded = net.now >= self.disk_full_until;
+                if recorded {
+                    self.record(net, EventKind::ActionStarted(action.clone()));
+                }
+                self.feed(net, Input::Order(Order { action, attempt: self.supervisor.attempt(), recorded }));
             }
             Effect::Choose { .. } => {
-                let stored = net.store.borrow().newest_whole(&self.about.job_id, &self.fence.state().sets);
+                let sets = self.stay.as_ref().map_or(&[][..], |stay| &stay.fence.state().sets);
+                let stored = net.store.borrow().newest_whole(&self.about.job_id, sets);
                 let resume = self.saved.max(stored).map(|step| Resume {
                     path: step.to_string().into(),
                     step: Some(step),
@@ -183,8 +178,15 @@ impl Runner {
             Effect::Spawn { resume } => {
                 let step = resume.and_then(|path| path.to_str()?.parse().ok()).unwrap_or(0);
                 let store = net.store.borrow();
-                let newest = store.newest_whole(&self.about.job_id, &store.truth[&self.about.job_id].sets);
+                let newest = match store.truth.get(&self.about.job_id) {
+                    Some(log) => store.newest_whole(&self.about.job_id, &log.sets),
+                    None => net.slurm.saved,
+                };
                 drop(store);
+                if self.has_had_term {
+                    net.checks
+                        .fail("do no harm: an attempt began in an allocation that Slurm is ending".into());
+                }
                 net.checks.spawned(&self.about.job_id, self.supervisor.attempt(), step, newest);
                 self.process = Some(Process {
                     step,
@@ -204,57 +206,66 @@ impl Runner {
                 }
             }
             Effect::SignalAll(KILL) => self.crash(),
-            Effect::SignalGroup(TERM) => {
-                if let Some(it) = &mut self.process {
-                    it.exits_in = it.exits_in.or(Some((net.random.u32(..4), Exit::Signal(TERM))))
-                }
-            }
+            Effect::SignalGroup(TERM) => self.terminate(net),
             Effect::Sweep if self.process.is_none() => {
+                if self.stay.is_none() {
+                    self.for_slurm.push_back(Effect::ConsultSlurm);
+                    self.hear_slurm(net);
+                }
                 self.feed(net, Input::Emptied { step: None, has_moved: true, checked: None, shortfall: None })
             }
-            Effect::Claim(attempt) => self.claims.pending = Some(ClaimRequest::Claim(attempt)),
-            Effect::Close(outcome) => self.claims.pending = Some(ClaimRequest::Close(outcome)),
-            Effect::Confirm(request) => self.unanswered_confirms.push(request),
-            Effect::Exit(_) => self.has_exited = true,
-            Effect::SignalGroup(_)
-            | Effect::SignalRest(_)
-            | Effect::SignalAll(_)
-            | Effect::Sweep
-            | Effect::DeferCopy(_)
-            | Effect::TrustSaves
-            | Effect::Requeue { .. }
-            | Effect::HandOn { .. }
-            | Effect::Vet { .. }
-            | Effect::AskAboutTerm
-            | Effect::ConsultSlurm
-            | Effect::SpareTasksTerm
-            | Effect::Warn(_) => {}
+            Effect::Exit(_) => {
+                self.has_exited = true;
+                net.slurm.has_script_ended |= self.stay.is_none();
+            }
+            other => match &mut self.stay {
+                Some(stay) => stay.perform(other),
+                None => self.for_slurm.push_back(other),
+            },
         }
     }
 
+    fn terminate(&mut self, net: &mut Net) {
+        if let Some(process) = &mut self.process {
+            process.exits_in = process.exits_in.or(Some((net.random.u32(..4), Exit::Signal(TERM))))
+        }
+    }
+
+    fn hear_slurm(&mut self, net: &mut Net) {
+        while let Some(effect) = self.for_slurm.pop_front() {
+            for input in net.slurm.answer(net.now, effect) {
+                self.feed(net, input);
+            }
+        }
+    }
+
+    fn tick_in_slurm(&mut self, net: &mut Net, is_second: bool) {
+        if net.slurm.is_ending() && !std::mem::replace(&mut self.has_had_term, true) {
+            if net.slurm.reached == Reached::Everyone {
+                self.terminate(net);
+            }
+            self.feed(net, Input::Signalled { signal: TERM, reached_job: false });
+        } else if is_second && net.now.as_secs().is_multiple_of(POLL_SLURM_EVERY_S) {
+            self.for_slurm.push_back(Effect::ConsultSlurm);
+        }
+        self.hear_slurm(net);
+    }
+
     pub(super) fn tick(&mut self, net: &mut Net, is_second: bool) {
-        let reaches_store = net.store.borrow().is_up() && net.now >= self.store_back_at.get();
-        if is_second && reaches_store {
-            *net.store
-                .borrow_mut()
-                .heartbeats
-                .entry((self.about.job_id.clone(), self.placement))
-                .or_default() += 1;
+        let reachable = self.stay.as_ref().filter(|stay| stay.reaches_store(net)).map(|stay| stay.placement);
+        if is_second && let Some(placement) = reachable {
+            *net.store.borrow_mut().heartbeats.entry((self.about.job_id.clone(), placement)).or_default() +=
+                1;
         }
         if self.has_exited {
             return;
         }
-        self.work(net, reaches_store);
-        let copied = self.copy(net);
-        if let Some(copied) = copied {
-            for request in std::mem::take(&mut self.unanswered_confirms) {
-                self.feed(net, Input::Confirmed(request, copied.clone()));
-            }
-        }
-        if is_second || self.claims.pending.is_some() {
-            for input in self.claims.advance(&mut self.fence) {
-                self.feed(net, input);
-            }
+        let is_stray =
+            reachable.is_some_and(|own| net.store.borrow().truth[&self.about.job_id].placement > own);
+        self.work(net, is_stray);
+        match &mut self.stay {
+            Some(stay) => stay.tick(net, is_second).into_iter().for_each(|input| self.feed(net, input)),
+            None => self.tick_in_slurm(net, is_second),
         }
         if self
             .process
@@ -270,13 +281,11 @@ impl Runner {
         );
     }
 
-    fn work(&mut self, net: &mut Net, reaches_store: bool) {
+    fn work(&mut self, net: &mut Net, is_stray: bool) {
         let Some(process) = &mut self.process else { return };
-        let is_stray =
-            reaches_store && net.store.borrow().truth[&self.about.job_id].placement > self.placement;
         process.ticks_as_a_stray = if is_stray { process.ticks_as_a_stray + 1 } else { 0 };
         if process.ticks_as_a_stray > ENDS_WITHIN {
-            net.checks.fail(format!("one owner: placement {} runs on beside a newer claim", self.placement));
+            net.checks.fail("one owner: an attempt runs on beside a newer claim".into());
         }
         let exit = match &mut process.exits_in {
             Some((0, exit)) => Some(*exit),
@@ -298,26 +307,12 @@ impl Runner {
         if is_asked || process.step.is_multiple_of(SAVE_EVERY) {
             let step = Some(process.step);
             self.saved = step;
-            self.uncopied = step;
+            match &mut self.stay {
+                Some(stay) => stay.uncopied = step,
+                None => net.slurm.saved = step,
+            }
             self.record(net, EventKind::CheckpointCompleted { path: "state".into(), bytes: 1, step });
             self.feed(net, Input::Checkpointed);
         }
-    }
-
-    /// `None` while a copy is under way.
-    fn copy(&mut self, net: &mut Net) -> Option<Result<(), CopyError>> {
-        let Some(step) = self.uncopied else { return Some(Ok(())) };
-        if net.random.u8(..3) > 0 {
-            return None;
-        }
-        self.copies += 1;
-        let set = StoredSet {
-            name: Store::set_name(self.placement, self.copies),
-            step: Some(step),
-            ..StoredSet::default()
-        };
-        let committed = self.fence.commit(&set, None).map_err(CopyError::from);
-        self.uncopied.take_if(|_| committed.is_ok());
-        Some(committed)
     }
 }

@@ -24,31 +24,46 @@ pub struct Phase {
     network: Option<u64>,
 }
 
-impl FromStr for Phase {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+pub enum PhaseError {
+    #[error("{0:?} is not KEY=VALUE")]
+    NoValue(String),
+    #[error("{0:?} is not one of steps, cpu, memory, disk, network")]
+    Key(String),
+    #[error("{0:?} is no count of steps")]
+    Steps(String),
+    #[error("a phase needs steps=N, with N above 0")]
+    NoSteps,
+    #[error("cpu is a share from 0 to 1")]
+    Share,
+    #[error("{0}")]
+    Size(String),
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Phase {
+    type Err = PhaseError;
+
+    fn from_str(text: &str) -> Result<Self, PhaseError> {
         let mut phase = Self::default();
         for setting in text.split(',').map(str::trim).filter(|setting| !setting.is_empty()) {
-            let (key, value) =
-                setting.split_once('=').ok_or_else(|| format!("{setting:?} is not KEY=VALUE"))?;
+            let (key, value) = setting.split_once('=').ok_or_else(|| PhaseError::NoValue(setting.into()))?;
             let value = value.trim();
+            let size = || parse_size(value).map_err(PhaseError::Size);
             match key.trim().to_lowercase().as_str() {
                 "steps" => {
-                    phase.steps =
-                        value.parse::<u32>().map_err(|_| format!("{value:?} is no count of steps"))?.into()
+                    phase.steps = value.parse::<u32>().map_err(|_| PhaseError::Steps(value.into()))?.into()
                 }
                 "cpu" => {
                     let share = value.parse().ok().filter(|share| (0.0..=1.0).contains(share));
-                    phase.cpu = Some(share.ok_or("cpu is a share from 0 to 1")?);
+                    phase.cpu = Some(share.ok_or(PhaseError::Share)?);
                 }
-                "memory" => phase.memory = Some(parse_size(value)?),
-                "disk" => phase.disk = Some(parse_size(value)?),
-                "network" => phase.network = Some(parse_size(value)?),
-                _ => return Err(format!("{key:?} is not one of steps, cpu, memory, disk, network")),
+                "memory" => phase.memory = Some(size()?),
+                "disk" => phase.disk = Some(size()?),
+                "network" => phase.network = Some(size()?),
+                _ => return Err(PhaseError::Key(key.into())),
             }
         }
-        if phase.steps == 0 { Err("a phase needs steps=N, with N above 0".into()) } else { Ok(phase) }
+        if phase.steps == 0 { Err(PhaseError::NoSteps) } else { Ok(phase) }
     }
 }
 

@@ -1,7 +1,5 @@
 //! What is done to a job or a node, by whom, and why.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::EventKind;
@@ -209,22 +207,5 @@ impl Action {
     pub fn cause(&self) -> &str {
         let finding = self.finding.as_ref().map(FindingId::as_str);
         finding.or(self.alert.as_ref().map(AlertId::as_str)).unwrap_or(self.id.as_str())
-    }
-
-    /// Whether it starts the job anew and asks nothing of the runner that has it now.
-    pub fn is_takeover(&self) -> bool {
-        self.to.is_some() && self.save_within_ms.is_none()
-    }
-
-    pub fn is_restart_in_place(&self) -> bool {
-        self.action == ActionKind::Restart && !self.is_move()
-    }
-
-    pub fn is_move(&self) -> bool {
-        self.to.is_some() || self.exclude.is_some()
-    }
-
-    pub fn save_within(&self) -> Option<Duration> {
-        self.save_within_ms.map(Duration::from_millis)
     }
 }

@@ -6,7 +6,8 @@ mod action;
 mod allows;
 mod entry;
 mod finding;
-mod plans;
+mod plan;
+mod terms;
 pub mod words;
 
 use jiff::Timestamp;
@@ -19,7 +20,8 @@ pub use action::{Action, ActionKind, Actor, Outcome, Reason, Refusal, Trigger};
 pub use allows::{Allows, Capability};
 pub use entry::{Entry, Origin};
 pub use finding::{Culprit, Finding, FindingKind, Loss};
-pub use plans::{Cadence, Priority, Terms};
+pub use plan::{Destination, Plan};
+pub use terms::{Cadence, Priority, Terms};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Event {

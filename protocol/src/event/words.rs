@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::{
-    Action, ActionKind, Departure, Event, EventKind, Finding, FindingKind, Outcome, Reason, ResumeVerdict,
+    Action, ActionKind, Departure, Destination, Event, EventKind, Finding, FindingKind, Outcome, Plan,
+    Reason, ResumeVerdict,
 };
 use crate::text::Plain;
 use crate::units::{seconds, size, span};
@@ -174,20 +175,22 @@ pub fn noun(action: ActionKind) -> &'static str {
 }
 
 fn deed(action: &Action) -> String {
-    if let Some(node) = &action.exclude {
-        return format!("saving the job, then requeueing it without {node}");
-    }
-    match (action.action, action.save_within_ms, &action.to) {
-        (ActionKind::Checkpoint, ..) => "saving the job".into(),
-        (ActionKind::Drain, ..) => "draining the node".into(),
-        (_, saves, _) if matches!(action.reason, Reason::TimeLimit | Reason::Preempted) => {
-            if saves.is_some() { "saving the job, then requeueing it" } else { "requeueing the job" }.into()
+    let is_requeue = matches!(action.reason, Reason::TimeLimit | Reason::Preempted);
+    match action.plan() {
+        Plan::Checkpoint { .. } => "saving the job".into(),
+        Plan::Drain => "draining the node".into(),
+        Plan::Restart { save_within: Some(_) } if is_requeue => "saving the job, then requeueing it".into(),
+        Plan::Restart { save_within: None } if is_requeue => "requeueing the job".into(),
+        Plan::Restart { save_within: Some(_) } | Plan::Migrate { to: None, .. } => {
+            "saving the job, then restarting it".into()
         }
-        _ if action.reason == Reason::GivingWay => "saving the job, then queueing it again".into(),
-        (_, Some(_), Some(to)) => format!("saving the job, then moving it to {to}"),
-        (_, Some(_), None) => "saving the job, then restarting it".into(),
-        (_, None, Some(to)) => format!("restarting the job on {to}"),
-        (_, None, None) => "restarting the job".into(),
+        Plan::Restart { save_within: None } | Plan::Takeover { to: None } => "restarting the job".into(),
+        Plan::Takeover { to: Some(node) } => format!("restarting the job on {node}"),
+        Plan::Migrate { to: Some(destination), .. } => match destination {
+            Destination::Node(node) => format!("saving the job, then moving it to {node}"),
+            Destination::AwayFrom(node) => format!("saving the job, then requeueing it without {node}"),
+            Destination::Queue => "saving the job, then queueing it again".into(),
+        },
     }
 }
 

@@ -32,16 +32,24 @@ impl Seen {
 mod tests {
     use std::collections::HashSet;
 
+    use proptest::prelude::*;
+
     use super::*;
 
-    #[test]
-    fn it_agrees_with_a_plain_set_and_keeps_one_range_for_an_unbroken_run() {
-        let (mut random, mut seen, mut model) =
-            (fastrand::Rng::with_seed(1), Seen::default(), HashSet::new());
-        for _ in 0..20_000 {
-            let (run, sequence) = (random.u64(..3), random.u64(..200));
-            assert_eq!(seen.insert(run, sequence), model.insert((run, sequence)));
+    proptest! {
+        #[test]
+        fn it_agrees_with_a_plain_set(numbers in prop::collection::vec((0..3u64, 0..40u64), 0..300)) {
+            let (mut seen, mut model) = (Seen::default(), HashSet::new());
+            for (run, sequence) in numbers {
+                prop_assert_eq!(seen.insert(run, sequence), model.insert((run, sequence)));
+            }
         }
-        assert!(seen.0.iter().all(|(_, ranges)| ranges.len() == 1));
+
+        #[test]
+        fn an_unbroken_run_takes_one_range(order in Just(Vec::from_iter(0..50u64)).prop_shuffle()) {
+            let mut seen = Seen::default();
+            prop_assert!(order.into_iter().all(|sequence| seen.insert(1, sequence)));
+            prop_assert_eq!(seen.0[0].1.len(), 1);
+        }
     }
 }

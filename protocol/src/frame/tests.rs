@@ -1,6 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use proptest::prelude::*;
+use proptest::sample::Index;
 use prost::Message;
 
 use super::*;
@@ -65,14 +67,24 @@ fn push(decoder: &mut Decoder, message: &[u8]) -> Result<Option<Sample>, Skipped
     Ok(decoder.push(Part::parse(message)?)?.map(Arc::unwrap_or_clone))
 }
 
-#[test]
-fn every_sample_comes_back_as_it_was() {
-    for seed in 0..20 {
-        let samples = samples(seed, 70);
-        let mut decoder = Decoder::default();
+proptest! {
+    #[test]
+    fn every_sample_comes_back_as_it_was(seed in 0..1u64 << 32, count in 1..=FULL_EVERY + 10) {
+        let (samples, mut decoder) = (samples(seed, count), Decoder::default());
         for (message, sample) in messages(&samples).iter().zip(samples) {
-            assert_eq!(push(&mut decoder, message), Ok(Some(sample)));
+            prop_assert_eq!(push(&mut decoder, message), Ok(Some(sample)));
         }
+    }
+
+    /// The bus authenticates messages, so a changed byte may pass here for another value.
+    #[test]
+    fn a_damaged_message_does_not_keep_the_next_full_frame_out(at: Index, byte: u8, cut in 0..50usize) {
+        let (messages, next, mut decoder) = (messages(&samples(6, 2)), samples(7, 1), Decoder::default());
+        push(&mut decoder, &messages[0]).unwrap();
+        let mut damaged = messages[1].clone();
+        *at.get_mut(&mut damaged) = byte;
+        let _ = push(&mut decoder, &damaged[..damaged.len() - cut]);
+        prop_assert_eq!(push(&mut decoder, &self::messages(&next)[0]), Ok(next.first().cloned()));
     }
 }
 
@@ -126,22 +138,6 @@ fn fifty_thousand_processes_are_split_below_kafkas_limit() {
     let mut missed_one = Decoder::default();
     push(&mut missed_one, &parts[0]).unwrap();
     assert!(parts[2..].iter().all(|part| push(&mut missed_one, part) == Err(Skipped::AwaitingFull)));
-}
-
-#[test]
-fn damaged_messages_are_refused_without_a_panic() {
-    let messages = messages(&samples(6, 2));
-    let mut rng = fastrand::Rng::with_seed(6);
-    let mut refused = 0;
-    for _ in 0..3000 {
-        let mut decoder = Decoder::default();
-        push(&mut decoder, &messages[0]).unwrap();
-        let mut damaged = messages[1].clone();
-        damaged[rng.usize(..messages[1].len())] = rng.u8(..);
-        damaged.truncate(damaged.len() - rng.usize(..2) * rng.usize(..50));
-        refused += usize::from(push(&mut decoder, &damaged).is_err());
-    }
-    assert!(refused > 1000, "{refused}");
 }
 
 #[test]

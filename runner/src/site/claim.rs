@@ -36,7 +36,8 @@ pub fn take_over(fence: &mut Fence<impl Log>) -> Result<(u32, Option<Outcome>), 
 pub struct Claims {
     /// It is tried until the store takes it.
     pub pending: Option<ClaimRequest>,
-    is_failing: bool,
+    /// Why the last try has failed.
+    failure: Option<FenceError>,
 }
 
 impl Claims {
@@ -47,7 +48,7 @@ impl Claims {
             Some(ClaimRequest::Close(outcome)) => (fence.finish(outcome), Some(Input::Closed)),
             None => (fence.check(), None),
         };
-        let was_failing = std::mem::replace(&mut self.is_failing, result.is_err());
+        let was_failing = std::mem::replace(&mut self.failure, result.clone().err()).is_some();
         match result {
             Ok(()) => {
                 self.pending = None;
@@ -55,10 +56,7 @@ impl Claims {
             }
             Err(FenceError::Fenced(_)) => vec![Input::Fenced],
             Err(_) if was_failing => Vec::new(),
-            Err(error) => {
-                tracing::warn!("{error}; the job runs on, and a restart would wait for the store");
-                vec![Input::Store(false)]
-            }
+            Err(_) => vec![Input::Store(false)],
         }
     }
 }
@@ -81,8 +79,12 @@ pub(crate) fn start(lease: Arc<StoreLease>, tell: impl Fn(Input) + Send + 'stati
             }
             let answers = claims.advance(&mut crate::lock(&lease.fence));
             for answer in answers {
-                if let Input::Closed = answer {
-                    lease.close();
+                match (&answer, &claims.failure) {
+                    (Input::Closed, _) => lease.close(),
+                    (Input::Store(false), Some(error)) => {
+                        tracing::warn!("{error}; the job runs on, and a restart would wait for the store")
+                    }
+                    _ => {}
                 }
                 let is_last = matches!(answer, Input::Closed | Input::Fenced);
                 tell(answer);

@@ -4,7 +4,7 @@
 //! Slurm kills the rest at once. If it has a trap, the job has until `KillWait` is over, but is not told.
 
 use relume_host::process::Member;
-use relume_host::procfs::{Proc, numbers};
+use relume_host::procfs::Proc;
 
 pub struct BatchScript {
     shell: Member,
@@ -36,6 +36,5 @@ impl BatchScript {
 }
 
 fn wakeups(pid: u32) -> Option<u64> {
-    let [switches] = numbers(Proc::host().read(&format!("{pid}/status"))?, ["voluntary_ctxt_switches:"]);
-    switches
+    Proc::host().status(pid)?.voluntary_ctxt_switches
 }

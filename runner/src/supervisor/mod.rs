@@ -269,6 +269,8 @@ struct Attempt {
     asked_to_stop: Option<Duration>,
     /// That save has missed its deadline, so the request may have gone unheard.
     is_stop_overdue: bool,
+    /// The migration whose first checkpoint was overwritten while it was copied.
+    saved_again_for: Option<ActionId>,
     /// It was stopped in order to move, and then could not.
     stays: bool,
     /// Its process group has had a signal to end.

@@ -6,6 +6,8 @@
 use std::time::Duration;
 
 use relume_protocol::event::{Action, Departure, EventKind, Outcome};
+use relume_store::StoreError;
+use relume_store::fence::FenceError;
 
 use super::{Effect, Exit, Place, Stage, Supervisor};
 use crate::checkpoint::CopyError;
@@ -67,6 +69,15 @@ impl Supervisor {
             (Stage::Running, Leaving::Copying { action, .. }, Ok(())) => {
                 self.leaving = Some(Leaving::Stopping(Some(action)));
                 self.stop(now, self.settings.job.stop_timeout);
+            }
+            // A save of the job's own may follow the requested one at once, under the same name.
+            (
+                Stage::Running,
+                Leaving::Copying { action, .. },
+                Err(CopyError::Store(FenceError::Store(StoreError::Changed(_)))),
+            ) if self.attempt.saved_again_for.as_ref() != Some(&action.id) => {
+                self.attempt.saved_again_for = Some(action.id.clone());
+                self.await_save(now, action.save_within().unwrap_or_default(), Some(action));
             }
             (Stage::Running, Leaving::Copying { action, .. }, Err(cause)) => {
                 self.record(failed(action, cause))

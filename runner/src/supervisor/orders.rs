@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use relume_protocol::event::{
-    Action, ActionKind, Actor, Entry, EventKind, Outcome, Reason, Refusal, Trigger,
+    Action, ActionKind, Actor, Destination, Entry, EventKind, Outcome, Plan, Reason, Refusal, Trigger,
 };
 use relume_protocol::id::ActionId;
 use relume_protocol::job_file::RequestBy;
@@ -46,7 +46,6 @@ impl Supervisor {
 
     pub(super) fn requested(&mut self, id: ActionId, kind: ActionKind, force: bool) {
         let job = &self.settings.job;
-        let saves_first = kind != ActionKind::Restart || (job.request().is_some() && !force);
         let within = job.checkpoint.as_ref().map(|spec| self.saves.deadline(spec)).unwrap_or_default();
         let action = Action::new(
             id,
@@ -56,10 +55,13 @@ impl Supervisor {
             Reason::Requested,
             "its owner asked".into(),
         );
-        self.effects.push(Effect::Begin(Action {
-            save_within_ms: saves_first.then_some(within.as_millis() as u64),
-            ..action
-        }));
+        let plan = match kind {
+            ActionKind::Restart => {
+                Plan::Restart { save_within: (job.request().is_some() && !force).then_some(within) }
+            }
+            _ => Plan::Checkpoint { within },
+        };
+        self.effects.push(Effect::Begin(action.with_plan(plan)));
     }
 
     /// A restart that the runner decides on itself.
@@ -130,8 +132,8 @@ impl Supervisor {
 
     /// Slurm is asked first whether a job could leave its node.
     pub(super) fn vet(&mut self, now: Duration, order: Order) {
-        match (&self.settings.place, order.action.exclude.clone()) {
-            (Place::Slurm(_), Some(leaving)) => {
+        match (&self.settings.place, order.action.plan()) {
+            (Place::Slurm(_), Plan::Migrate { to: Some(Destination::AwayFrom(leaving)), .. }) => {
                 let could_stay = order.action.finding.is_some() && order.action.reason != Reason::GpuFault;
                 self.effects.push(Effect::Vet { order, leaving, could_stay });
             }

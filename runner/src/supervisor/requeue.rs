@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use relume_protocol::event::{Action, ActionKind, EventKind, Outcome, Reason, Trigger};
+use relume_protocol::event::{Action, ActionKind, EventKind, Outcome, Plan, Reason, Trigger};
 use relume_protocol::units::span;
 
 use super::{Batch, Effect, Fate, Place, Stage, Supervisor};
@@ -180,8 +180,7 @@ impl Supervisor {
         let trigger = if self.is_preempted() { Trigger::Preempted } else { Trigger::TimeLimit };
         let action =
             self.own_restart(trigger, format!("its allocation ends in {}", span(end.saturating_sub(now))));
-        let save_within_ms = save_within.map(|within| within.as_millis() as u64);
-        self.effects.push(Effect::Begin(Action { save_within_ms, ..action }));
+        self.effects.push(Effect::Begin(action.with_plan(Plan::Restart { save_within })));
     }
 
     /// Whether the next attempt belongs in another allocation.

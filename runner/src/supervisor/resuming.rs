@@ -67,7 +67,12 @@ impl Supervisor {
         if let Some(action) = self.arrival.take() {
             let place =
                 action.to.as_ref().map_or_else(String::new, |_| format!(" on {}", self.settings.node));
-            let detail = format!("attempt {} runs{place}; {detail}", self.attempt_number);
+            let runs = format!("attempt {} runs{place}", self.attempt_number);
+            let detail = if outcome == Outcome::Succeeded {
+                format!("{detail}; {runs}")
+            } else {
+                format!("{runs}; {detail}")
+            };
             self.record(EventKind::finished(action, outcome, detail));
         }
     }

@@ -48,11 +48,11 @@ struct Costs {
     restart_cost: Duration,
 }
 
-fn parse_cost(text: &str) -> Result<Duration, String> {
+fn parse_cost(text: &str) -> Result<Duration, Wrong> {
     if text.trim().trim_end_matches(char::is_alphabetic) == "0" {
         Ok(Duration::ZERO)
     } else {
-        parse_duration(text)
+        parse_duration(text).map_err(Wrong)
     }
 }
 
@@ -324,12 +324,12 @@ pub struct Deadlines {
     common: Common,
 }
 
-fn parse_slack(text: &str) -> Result<(f64, f64), String> {
+fn parse_slack(text: &str) -> anyhow::Result<(f64, f64)> {
     let pair = text
         .split_once('-')
         .and_then(|(least, most)| least.trim().parse().ok().zip(most.trim().parse().ok()));
     pair.filter(|&(least, most)| 1.0 <= least && least <= most && most <= 1e6)
-        .ok_or_else(|| "give two numbers from 1 on, as in 2-10".into())
+        .context("give two numbers from 1 on, as in 2-10")
 }
 
 impl Deadlines {

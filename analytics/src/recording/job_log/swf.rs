@@ -39,7 +39,7 @@ pub fn read(path: &Path, user: &mut dyn FnMut(&str) -> u64) -> Result<JobLog, Re
             if fields.is_empty() || (2 * numbers <= fields.len() && parse(fields[0]).is_none()) {
                 continue;
             }
-            log.jobs.push(job(&fields, user).map_err(fault)?);
+            log.jobs.push(job(&fields, user).map_err(|cause| fault(cause.to_string()))?);
         }
         bytes.clear();
     }
@@ -73,22 +73,30 @@ fn parse(field: &str) -> Option<f64> {
     field.parse().ok().filter(|number: &f64| number.abs() < LARGEST)
 }
 
-fn job(fields: &[&str], user: &mut dyn FnMut(&str) -> u64) -> Result<LoggedJob, String> {
+#[derive(Debug, thiserror::Error)]
+enum LineFault {
+    #[error("it has {0} fields, and a job in SWF has {FIELDS}")]
+    Fields(usize),
+    #[error("cannot read {text:?} in field {number}; write a plain number, or -1")]
+    Number { text: String, number: usize },
+    #[error("it has no submit time in field 2")]
+    NoSubmission,
+}
+
+fn job(fields: &[&str], user: &mut dyn FnMut(&str) -> u64) -> Result<LoggedJob, LineFault> {
     if fields.len() != FIELDS {
-        return Err(format!("it has {} fields, and a job in SWF has {FIELDS}", fields.len()));
+        return Err(LineFault::Fields(fields.len()));
     }
     // By its number in the format's own description.
     let known = |number: usize| {
         let text = fields[number - 1];
-        let shown = || text.chars().take(40).collect::<String>();
-        let value = parse(text).ok_or_else(|| {
-            format!("cannot read {:?} in field {number}; write a plain number, or -1", shown())
-        })?;
-        Ok::<_, String>(Some(value).filter(|&value| value >= 0.0))
+        let value =
+            parse(text).ok_or_else(|| LineFault::Number { text: text.chars().take(40).collect(), number })?;
+        Ok::<_, LineFault>(Some(value).filter(|&value| value >= 0.0))
     };
-    let name = |number| Ok::<_, String>(known(number)?.map_or_else(String::new, |id| id.to_string()));
-    let positive = |number| Ok::<_, String>(known(number)?.filter(|&value| value > 0.0));
-    let submit = known(2)?.ok_or("it has no submit time in field 2")? as i64;
+    let name = |number| Ok::<_, LineFault>(known(number)?.map_or_else(String::new, |id| id.to_string()));
+    let positive = |number| Ok::<_, LineFault>(known(number)?.filter(|&value| value > 0.0));
+    let submit = known(2)?.ok_or(LineFault::NoSubmission)? as i64;
     let (wait, runtime_s, got, asked) = (known(3)?, known(4)?, positive(5)?, positive(8)?);
     let start = (wait.is_some() || runtime_s.is_some()).then(|| submit + wait.unwrap_or(0.0) as i64);
     // Without a runtime, a job that has a status was cancelled in the queue, and any other is not over.

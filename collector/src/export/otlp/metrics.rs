@@ -1,14 +1,16 @@
 //! A sample under OpenTelemetry's semantic conventions: one resource for the node, and one for each process of a job.
 
-use opentelemetry_proto::tonic::common::v1::KeyValue;
+use opentelemetry::KeyValue;
 use opentelemetry_proto::tonic::metrics::v1::{
     AggregationTemporality, Metric, NumberDataPoint, ResourceMetrics, ScopeMetrics, Sum, metric,
     number_data_point,
 };
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::transform::common::tonic::Attributes;
 use relume_protocol::counters::{NodeCounter as N, ProcessCounter as C};
 use relume_protocol::sample::Sample;
 
-use super::{nanos, number, resource, scope, text};
+use super::{number, scope, text};
 
 /// On one node.
 const MOST_PROCESSES: usize = 512;
@@ -67,7 +69,7 @@ fn metrics<T: Copy>(
                 ("s", micros) => number_data_point::Value::AsDouble(micros as f64 / 1e6),
                 (_, count) => number_data_point::Value::AsInt(count.try_into().ok()?),
             };
-            let attributes = Vec::from_iter((!key.is_empty()).then(|| text(key, word)));
+            let attributes = Attributes::from((!key.is_empty()).then(|| text(key, word))).0;
             Some(NumberDataPoint { attributes, time_unix_nano, value: Some(value), ..Default::default() })
         };
         let data_points: Vec<_> = counters.iter().filter_map(point).collect();
@@ -87,11 +89,21 @@ fn metrics<T: Copy>(
     conventions.iter().filter_map(metric).collect()
 }
 
+/// What is `own` takes the place of a `common` attribute of its name.
+fn resource(common: &[KeyValue], own: &[KeyValue]) -> Option<Resource> {
+    let common = common.iter().filter(|it| own.iter().all(|own| own.key != it.key));
+    Some(Resource { attributes: Attributes::from(common.chain(own).cloned()).0, ..Resource::default() })
+}
+
 pub fn of(sample: &Sample, common: &[KeyValue]) -> Vec<ResourceMetrics> {
-    let (time, host) = (nanos(sample.time), text("host.name", &sample.node));
+    let (time, host) = (sample.time.as_nanosecond().try_into().unwrap_or(0), text("host.name", &sample.node));
     let about = |own: &[KeyValue], metrics| ResourceMetrics {
         resource: resource(common, own),
-        scope_metrics: vec![ScopeMetrics { scope: scope(), metrics, ..Default::default() }],
+        scope_metrics: vec![ScopeMetrics {
+            scope: Some((scope(), None).into()),
+            metrics,
+            ..Default::default()
+        }],
         ..Default::default()
     };
     let processes = sample.processes.iter().filter_map(|process| {

@@ -1,21 +1,20 @@
-//! OTLP over HTTP. The messages are built here and not by the SDK, which describes one process as it runs: relume
-//! speaks for many hosts and processes, and an incident's trace is made afterwards, from the journal.
+//! OTLP over HTTP. Traces go through the SDK's exporter. The messages for metrics are built here: the SDK's meters
+//! describe the one process that they run in, and relume speaks for many hosts and processes.
 
 mod metrics;
 mod settings;
 mod tracer;
 mod traces;
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use jiff::Timestamp;
+use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
-use opentelemetry_proto::tonic::resource::v1::Resource;
 use relume_protocol::event::json_line;
 use relume_protocol::text::Plain;
 
@@ -41,34 +40,16 @@ pub(crate) struct Signal {
     is_gzipped: bool,
 }
 
-fn attribute(key: &str, value: any_value::Value) -> KeyValue {
-    KeyValue { key: key.into(), value: Some(AnyValue { value: Some(value) }), ..KeyValue::default() }
-}
-
 fn text(key: &str, value: impl std::fmt::Display) -> KeyValue {
-    attribute(key, any_value::Value::StringValue(Plain(value).to_string()))
+    KeyValue::new(key.to_owned(), Plain(value).to_string())
 }
 
-fn number(key: &str, value: u32) -> KeyValue {
-    attribute(key, any_value::Value::IntValue(value.into()))
+fn number(key: &'static str, value: u32) -> KeyValue {
+    KeyValue::new(key, i64::from(value))
 }
 
-fn nanos(time: Timestamp) -> u64 {
-    time.as_nanosecond().try_into().unwrap_or(0)
-}
-
-fn scope() -> Option<InstrumentationScope> {
-    Some(InstrumentationScope {
-        name: "relume".into(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        ..Default::default()
-    })
-}
-
-/// What is `own` takes the place of a `common` attribute of its name.
-fn resource(common: &[KeyValue], own: &[KeyValue]) -> Option<Resource> {
-    let common = common.iter().filter(|it| own.iter().all(|own| own.key != it.key));
-    Some(Resource { attributes: common.chain(own).cloned().collect(), ..Resource::default() })
+fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("relume").with_version(env!("CARGO_PKG_VERSION")).build()
 }
 
 impl Signal {
@@ -87,9 +68,9 @@ impl Signal {
 }
 
 impl Otlp {
-    pub(super) fn steps(self, shared: &Shared) -> impl Iterator<Item = (Duration, Step)> + use<> {
+    pub(super) fn steps(self, shared: &Arc<Shared>) -> io::Result<Vec<(Duration, Step)>> {
         let common = self.resource.clone();
-        let metrics = self.metrics.map(|mut signal| {
+        let metrics = self.metrics.map(|signal| {
             let step = move |shared: &Shared, _| {
                 let samples = shared
                     .samples
@@ -110,11 +91,11 @@ impl Otlp {
             };
             (self.metrics_every, Box::new(step) as Step)
         });
-        let after = lock(&shared.journal).end().unwrap_or(0);
-        let traces = self.traces.map(|signal| {
-            let mut tracer = tracer::Tracer::new(signal, self.resource, after);
-            (TRACE_EVERY, Box::new(move |shared: &Shared, is_last| tracer.step(shared, is_last)) as Step)
-        });
-        metrics.into_iter().chain(traces)
+        let mut steps = Vec::from_iter(metrics);
+        if let Some(signal) = self.traces {
+            let mut tracer = tracer::Tracer::new(signal, self.resource, shared).map_err(io::Error::other)?;
+            steps.push((TRACE_EVERY, Box::new(move |shared: &Shared, is_last| tracer.step(shared, is_last))));
+        }
+        Ok(steps)
     }
 }

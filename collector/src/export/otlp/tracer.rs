@@ -1,16 +1,21 @@
 //! Finds the incidents to send as traces.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
-use opentelemetry_proto::tonic::common::v1::KeyValue;
-use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
+use opentelemetry::{KeyValue, SpanId};
+use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
+use opentelemetry_otlp::{
+    Compression, ExporterBuildError, Protocol, RetryPolicy, SpanExporter, WithExportConfig, WithHttpConfig,
+};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
 use relume_protocol::event::Event;
 use relume_protocol::id::JobId;
 use serde::Deserialize;
 
-use super::{BATCH, Signal, resource, scope, traces};
+use super::{BATCH, Signal, Target, traces};
 use crate::explanation::Incident;
 use crate::journal::Filter;
 use crate::{Shared, lock};
@@ -20,29 +25,62 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 const QUEUED_SPANS: usize = 2048;
 const REMEMBERED_SPANS: usize = 100_000;
 
+/// Carries the exporter's requests, so that they are counted and logged as those to any other target are.
+struct Delivery(Target, Arc<Shared>);
+
+impl std::fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.url)
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Delivery {
+    /// It fails only if the same spans should be sent again.
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        match self.0.deliver(request.body(), &self.1.metrics) {
+            Err(failure) if failure.is_passing => Err(failure.cause.into()),
+            _ => Ok(Response::default()),
+        }
+    }
+}
+
 /// Follows the journal, and sends each incident that ends while this collector is the controller.
 pub struct Tracer {
-    signal: Signal,
-    resource: Vec<KeyValue>,
+    exporter: SpanExporter,
     after: i64,
     /// The incidents that are not over, each under its job.
     open: BTreeSet<(Option<JobId>, String)>,
-    sent: HashSet<Vec<u8>>,
-    queue: VecDeque<Span>,
+    sent: HashSet<SpanId>,
+    queue: VecDeque<SpanData>,
     retry_at: Instant,
 }
 
 impl Tracer {
-    pub fn new(signal: Signal, resource: Vec<KeyValue>, after: i64) -> Self {
-        Self {
-            signal,
-            resource,
-            after,
+    pub fn new(
+        signal: Signal,
+        resource: Vec<KeyValue>,
+        shared: &Arc<Shared>,
+    ) -> Result<Self, ExporterBuildError> {
+        let exporter = SpanExporter::builder()
+            .with_http()
+            .with_endpoint(&signal.target.url)
+            .with_protocol(if signal.is_json { Protocol::HttpJson } else { Protocol::HttpBinary })
+            // The SDK would give up after seconds, and the queue here outlasts an outage.
+            .with_retry_policy(RetryPolicy::disabled())
+            .with_http_client(Delivery(signal.target, shared.clone()));
+        let mut exporter =
+            if signal.is_gzipped { exporter.with_compression(Compression::Gzip) } else { exporter }
+                .build()?;
+        exporter.set_resource(&Resource::builder_empty().with_attributes(resource).build());
+        Ok(Self {
+            exporter,
+            after: lock(&shared.journal).end().unwrap_or(0),
             open: BTreeSet::new(),
             sent: HashSet::new(),
             queue: VecDeque::new(),
             retry_at: Instant::now(),
-        }
+        })
     }
 
     pub fn step(&mut self, shared: &Shared, is_last: bool) {
@@ -61,7 +99,9 @@ impl Tracer {
                     self.open.remove(&key);
                 }
                 self.queue.extend(
-                    traces::of(&incident).into_iter().filter(|span| self.sent.insert(span.span_id.clone())),
+                    traces::of(&incident)
+                        .into_iter()
+                        .filter(|span| self.sent.insert(span.span_context.span_id())),
                 );
             } else {
                 self.open.extend(keys);
@@ -73,15 +113,8 @@ impl Tracer {
         }
         while !self.queue.is_empty() && (is_last || Instant::now() >= self.retry_at) {
             let spans: Vec<_> = self.queue.iter().take(BATCH).cloned().collect();
-            let (count, scope_spans) =
-                (spans.len(), vec![ScopeSpans { scope: scope(), spans, ..Default::default() }]);
-            let resource_spans = vec![ResourceSpans {
-                resource: resource(&self.resource, &[]),
-                scope_spans,
-                ..Default::default()
-            }];
-            let body = self.signal.encode(&ExportTraceServiceRequest { resource_spans });
-            if self.signal.target.deliver(&body, &shared.metrics).is_err_and(|failure| failure.is_passing) {
+            let count = spans.len();
+            if futures::executor::block_on(self.exporter.export(spans)).is_err() {
                 self.retry_at = Instant::now() + RETRY_AFTER;
                 return;
             }

@@ -2,17 +2,24 @@
 //!
 //! Ids follow from those in the journal, so any collector makes the same trace.
 
+use std::time::SystemTime;
+
 use jiff::Timestamp;
-use opentelemetry_proto::tonic::common::v1::KeyValue;
-use opentelemetry_proto::tonic::trace::v1::{Span, Status, span, status};
-use relume_protocol::event::{Action, Event, EventKind, Outcome, words};
+use opentelemetry::trace::{SpanContext, SpanKind, Status};
+use opentelemetry::{KeyValue, SpanId, TraceFlags, TraceId};
+use opentelemetry_sdk::trace::SpanData;
+use relume_protocol::event::{Action, Event, EventKind, Outcome, ResumeVerdict, words};
 use relume_protocol::id::stable_hash;
 
-use super::{nanos, number, text};
+use super::{number, scope, text};
 use crate::explanation::Incident;
 
-fn id(of: &str) -> Vec<u8> {
-    stable_hash(of.as_bytes()).to_be_bytes().into()
+fn id(of: &str) -> u64 {
+    stable_hash(of.as_bytes())
+}
+
+fn system_time(time: Timestamp) -> SystemTime {
+    time.try_into().unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 /// The step that this event completes.
@@ -22,7 +29,8 @@ fn step(what: &EventKind) -> Option<&'static str> {
         EventKind::CheckpointStored { .. } => "store",
         EventKind::AttemptEnded { .. } => "stop",
         EventKind::AttemptStarted { .. } => "start",
-        EventKind::ProgressResumed { .. } => "resume",
+        EventKind::ProgressResumed { .. }
+        | EventKind::ResumeChecked { verdict: ResumeVerdict::Resumed, .. } => "resume",
         _ => return None,
     })
 }
@@ -41,21 +49,29 @@ fn attributes(event: &Event) -> Vec<KeyValue> {
     attributes
 }
 
-pub fn of(incident: &Incident) -> Vec<Span> {
+pub fn of(incident: &Incident) -> Vec<SpanData> {
     let events = &incident.events;
     let Some(cause) = events.iter().find(|event| event.what.id().is_some()) else { return Vec::new() };
-    let trace_id = [id(&incident.id), id(&format!("trace {}", incident.id))].concat();
+    let trace_id =
+        TraceId::from(u128::from(id(&incident.id)) << 64 | u128::from(id(&format!("trace {}", incident.id))));
     // Two hosts' clocks may have stamped the two ends.
-    let span = |name: String, key: &str, parent: &[u8], event: &Event, [from, to]: [Timestamp; 2]| Span {
-        trace_id: trace_id.clone(),
-        span_id: id(&format!("{} {key}", incident.id)),
-        parent_span_id: parent.into(),
-        name,
-        kind: span::SpanKind::Internal.into(),
-        start_time_unix_nano: nanos(from),
-        end_time_unix_nano: nanos(to.max(from)),
-        attributes: attributes(event),
-        ..Span::default()
+    let span = |name: String, key: &str, parent_span_id, event: &Event, [from, to]: [Timestamp; 2]| {
+        let span_id = id(&format!("{} {key}", incident.id)).into();
+        SpanData {
+            span_context: SpanContext::new(trace_id, span_id, TraceFlags::SAMPLED, false, Default::default()),
+            parent_span_id,
+            parent_span_is_remote: false,
+            span_kind: SpanKind::Internal,
+            name: name.into(),
+            start_time: system_time(from),
+            end_time: system_time(to.max(from)),
+            attributes: attributes(event),
+            dropped_attributes_count: 0,
+            events: Default::default(),
+            links: Default::default(),
+            status: Status::Unset,
+            instrumentation_scope: scope(),
+        }
     };
     let kind = match &cause.what {
         EventKind::FindingOpened(finding) => finding.kind.as_str(),
@@ -63,8 +79,9 @@ pub fn of(incident: &Incident) -> Vec<Span> {
         other => other.action().map_or("unknown", |action| action.reason.as_str()),
     };
     let end = events.iter().map(|event| event.time).max().unwrap_or(cause.time);
-    let mut spans = vec![span(format!("incident {kind}"), "root", &[], cause, [events[0].time, end])];
-    let root = spans[0].span_id.clone();
+    let mut spans =
+        vec![span(format!("incident {kind}"), "root", SpanId::INVALID, cause, [events[0].time, end])];
+    let root = spans[0].span_context.span_id();
 
     for (index, event) in events.iter().enumerate() {
         let (EventKind::ActionStarted(action) | EventKind::ActionWithheld(action)) = &event.what else {
@@ -74,7 +91,7 @@ pub fn of(incident: &Incident) -> Vec<Span> {
             spans.push(span(
                 format!("{kind} withheld"),
                 &format!("{id} {reason}"),
-                &root,
+                root,
                 event,
                 [event.time; 2],
             ));
@@ -84,7 +101,7 @@ pub fn of(incident: &Incident) -> Vec<Span> {
             .iter()
             .filter(|it| it.about.as_ref().map(|it| &it.job_id) == event.about.as_ref().map(|it| &it.job_id));
         let course: Vec<_> = later.take_while(|it| !matches!(it.what, EventKind::ActionStarted(_))).collect();
-        let mut whole = span(action.action.to_string(), action.id.as_str(), &root, event, [event.time; 2]);
+        let mut whole = span(action.action.to_string(), action.id.as_str(), root, event, [event.time; 2]);
         let (mut since, mut last) = (event.time, "");
         for (count, it) in course.into_iter().enumerate() {
             if let Some(name) = step(&it.what)
@@ -96,22 +113,20 @@ pub fn of(incident: &Incident) -> Vec<Span> {
                 spans.push(span(
                     name.into(),
                     &format!("{} {count}", action.id),
-                    &whole.span_id,
+                    whole.span_context.span_id(),
                     it,
                     [since, it.time],
                 ));
                 since = it.time;
             } else if let EventKind::ActionFinished { action, outcome } = &it.what {
                 whole.attributes.push(text("relume.outcome", outcome));
-                let failure = Status {
-                    message: relume_protocol::text::Plain(&action.detail).to_string(),
-                    code: status::StatusCode::Error.into(),
-                };
-                whole.status = (*outcome == Outcome::Failed).then_some(failure);
+                if *outcome == Outcome::Failed {
+                    whole.status = Status::error(relume_protocol::text::Plain(&action.detail).to_string());
+                }
             } else {
                 continue;
             }
-            whole.end_time_unix_nano = whole.end_time_unix_nano.max(nanos(it.time));
+            whole.end_time = whole.end_time.max(system_time(it.time));
         }
         spans.push(whole);
     }
@@ -126,14 +141,11 @@ mod tests {
     #[test]
     fn a_leak_is_one_trace_from_the_finding_to_resumed_progress() {
         let spans = of(&Incident::of("f-1", leak().iter().map(|entry| &entry.event)));
-        let told = |span: &Span| {
-            let parent = spans.iter().find(|it| it.span_id == span.parent_span_id).map_or("", |it| &it.name);
-            format!(
-                "{parent}/{} {}-{}",
-                span.name,
-                span.start_time_unix_nano / 1_000_000_000,
-                span.end_time_unix_nano / 1_000_000_000
-            )
+        let told = |span: &SpanData| {
+            let parent = spans.iter().find(|it| it.span_context.span_id() == span.parent_span_id);
+            let [from, to] =
+                [span.start_time, span.end_time].map(|it| Timestamp::try_from(it).unwrap().as_second());
+            format!("{}/{} {from}-{to}", parent.map_or("", |it| &it.name), span.name)
         };
         let expected = [
             "/incident memory_leak 20-38",
@@ -144,6 +156,6 @@ mod tests {
             "incident memory_leak/restart 30-38",
         ];
         assert_eq!(spans.iter().map(told).collect::<Vec<_>>(), expected);
-        assert!(spans.iter().all(|span| span.trace_id.len() == 16 && span.trace_id == spans[0].trace_id));
+        assert!(spans.iter().all(|span| span.span_context.trace_id() == spans[0].span_context.trace_id()));
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use relume_protocol::event::{Action, ActionKind, Capability, JobRef, Trigger};
+use relume_protocol::event::{Action, ActionKind, Capability, JobRef, Plan, Trigger};
 
 use super::{FindingAges, incidents};
 use crate::cluster::{Firing, Job};
-use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within_ms};
+use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
 
@@ -35,12 +35,16 @@ pub fn reconcile(
                 continue;
             };
             let (node, id) = (&firing.alert.node, &job.about.job_id);
-            let mut action =
-                Action { save_within_ms: Some(save_within_ms(context, id)), ..called_for(context, firing) };
-            if action.action == ActionKind::Migrate {
-                action.to = capacity.choose_node(now, job, |it| it.node != *node);
-                action.exclude = job.exclusion(node);
-            }
+            let within = save_within(context, id);
+            let plan = match firing.alert.action {
+                ActionKind::Migrate => {
+                    let free_node = capacity.choose_node(now, job, |it| it.node != *node);
+                    Plan::Migrate { save_within: within, to: job.destination(node, free_node) }
+                }
+                ActionKind::Restart => Plan::Restart { save_within: Some(within) },
+                _ => Plan::Checkpoint { within },
+            };
+            let action = called_for(context, firing, plan);
             let cause = Cause::Alert(firing.alert.id.clone(), Some(id.clone()));
             actions.decide(
                 context,
@@ -53,25 +57,25 @@ pub fn reconcile(
     for firing in due.iter().filter(|it| it.alert.action == ActionKind::Drain) {
         let is_open = cluster.nodes.get(&firing.alert.node).is_some_and(|node| node.drain.is_none());
         if is_open && context.is_up_to_date() {
-            let wanted =
-                Wanted::new(Cause::Alert(firing.alert.id.clone(), None), None, called_for(context, firing));
+            let wanted = Wanted::new(
+                Cause::Alert(firing.alert.id.clone(), None),
+                None,
+                called_for(context, firing, Plan::Drain),
+            );
             actions.decide(context, capacity, Wanted { is_incident, ..wanted });
         }
     }
 }
 
-fn called_for(context: &mut Context, Firing { alert, .. }: &Firing) -> Action {
+fn called_for(context: &mut Context, Firing { alert, .. }: &Firing, plan: Plan) -> Action {
     let detail = format!("the alert {} fires", alert.name);
-    Action {
-        alert: Some(alert.id.clone()),
-        ..context.new_action(alert.action, &alert.node, Trigger::Alert, detail)
-    }
+    Action { alert: Some(alert.id.clone()), ..context.new_action(plan, &alert.node, Trigger::Alert, detail) }
 }
 
 /// The job that `was` there when the alert came, if the alert still holds for it and it can take an order.
 fn target<'a>(context: &Context<'a>, firing: &Firing, was: &JobRef) -> Option<&'a Job> {
     let (node, job) = (&firing.alert.node, context.cluster.jobs.get(&was.job_id)?);
-    let is_meant = job.node.as_ref() == Some(node) && (firing.is_of_node || job.about.attempt == was.attempt);
+    let is_meant = job.node() == Some(node) && (firing.is_of_node || job.about.attempt == was.attempt);
     let is_ready = job.is_running() && job.allows.has(Capability::Alerts) && context.can_order(node);
     let is_approved = || {
         let mut approvals = context.cluster.approvals.values();

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use relume_protocol::command::AgentCommand;
-use relume_protocol::event::{Action, ActionKind, EventKind, Outcome, Trigger};
+use relume_protocol::event::{Action, ActionKind, EventKind, Outcome, Plan, Trigger};
 use relume_protocol::health::SlurmDrain;
 use relume_protocol::id::{ActionId, NodeName};
 
 use crate::cluster::Job;
-use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within_ms};
+use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
 
@@ -61,12 +61,12 @@ fn jobs_on_drained_nodes<'a>(
     let drained = cluster.nodes.iter().filter(|(_, node)| node.drain.is_some());
     let mut jobs: BTreeMap<_, Vec<_>> = drained.map(|(name, _)| (name, Vec::new())).collect();
     for job in cluster.jobs.values() {
-        let placed = job.live_placement().map(|placement| &placement.node);
+        let placed = job.placed_members().iter().map(|member| &member.node);
         let has_left = job.departing().is_none() || job.is_queued();
         let left = if has_left { job.moving().map(|action| &action.node) } else { None };
         let is_in_slurm = job.allows.requeue && (job.is_running() || !job.actions.is_empty());
-        let batch = if is_in_slurm { job.node.as_ref() } else { None };
-        for node in [placed, left, batch].into_iter().flatten() {
+        let batch = if is_in_slurm { job.node() } else { None };
+        for node in placed.chain(left).chain(batch) {
             if let Some(on_node) = jobs.get_mut(node) {
                 on_node.push(job);
             }
@@ -75,7 +75,7 @@ fn jobs_on_drained_nodes<'a>(
     for (&node, on_node) in &mut jobs {
         let parts = liveness.summary(now.monotonic, node).into_iter().flat_map(|summary| &summary.jobs);
         let wrappers = parts.filter_map(|part| cluster.wrapper_of(&part.job.id));
-        on_node.extend(wrappers.filter(|job| job.allows.requeue && job.node.as_ref() != Some(node)));
+        on_node.extend(wrappers.filter(|job| job.allows.requeue && !job.is_on(node)));
     }
     jobs
 }
@@ -87,7 +87,7 @@ fn drain_failing_node(context: &mut Context, actions: &mut ActionTracker, capaci
             && node.losses[0].is_some_and(|first| context.now.is_within(REPEATED_WITHIN, first))
         {
             let detail = "it was lost with a job twice within a day".into();
-            let action = context.new_action(ActionKind::Drain, name, Trigger::RepeatedLoss, detail);
+            let action = context.new_action(Plan::Drain, name, Trigger::RepeatedLoss, detail);
             let cause = Cause::RepeatedLoss(name.clone());
             if actions.decide(context, capacity, Wanted::new(cause.clone(), None, action)) {
                 return actions.forget(&cause, ActionKind::Drain);
@@ -118,7 +118,7 @@ fn evacuate(
     drain: &Action,
 ) {
     let (now, cause) = (context.now, Cause::Evacuation(job.about.job_id.clone()));
-    let runners_node = match &job.node {
+    let runners_node = match job.node() {
         Some(node) if job.allows.requeue => node,
         _ => &drain.node,
     };
@@ -127,13 +127,12 @@ fn evacuate(
         return;
     }
     let detail = format!("{} is being drained", drain.node);
-    let action = Action {
-        actor: drain.actor,
-        save_within_ms: Some(save_within_ms(context, &job.about.job_id)),
-        to: capacity.choose_node(now, job, |_| true),
-        exclude: job.exclusion(&drain.node),
-        ..context.new_action(ActionKind::Migrate, runners_node, Trigger::Drain, detail)
+    let plan = Plan::Migrate {
+        save_within: save_within(context, &job.about.job_id),
+        to: job.destination(&drain.node, capacity.choose_node(now, job, |_| true)),
     };
+    let action =
+        Action { actor: drain.actor, ..context.new_action(plan, runners_node, Trigger::Drain, detail) };
     if actions.decide(context, capacity, Wanted::new(cause.clone(), Some(&job.about), action)) {
         actions.tries(&cause, ActionKind::Migrate).retry_at = now.monotonic + RETRY_AFTER;
     }

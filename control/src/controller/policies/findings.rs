@@ -1,7 +1,7 @@
 //! From a job's symptoms to actions.
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
-use relume_protocol::event::{Action, ActionKind, Capability, EventKind, Outcome, Reason, Trigger};
+use relume_protocol::event::{Action, ActionKind, Capability, EventKind, Outcome, Plan, Reason, Trigger};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Phase;
 use relume_protocol::units::seconds;
@@ -51,7 +51,7 @@ pub fn weigh(
             if let Some(job) = context.cluster.jobs.get(&seen.job.id)
                 && job.is_running()
                 && job.about.attempt == seen.job.attempt
-                && job.node.as_ref() == Some(node)
+                && job.node() == Some(node)
                 && matches!(seen.job.phase, Phase::Starting | Phase::Running | Phase::Saving)
             {
                 consider(context, actions, capacity, ages, Trouble { summary, symptom, job, node, seen });
@@ -70,8 +70,7 @@ fn at_runner<'a>(
         return None;
     }
     let job = context.cluster.wrapper_of(&part.job.id)?;
-    let summary =
-        context.liveness.summary(context.now.monotonic, job.node.as_ref()?).filter(|it| it.is_live)?;
+    let summary = context.liveness.summary(context.now.monotonic, job.node()?).filter(|it| it.is_live)?;
     Some((&summary.node, summary.jobs.iter().find(|seen| seen.job.id == job.about.job_id)?))
 }
 
@@ -119,7 +118,7 @@ fn consider(
     }
     // To go without a restart, a job must surely end first. A move is to pay on average.
     let forecast = || {
-        let left = job.surely_remaining(seen, context.now.time)?;
+        let left = context.predictors.surely_remaining(job, seen, context.now.time)?;
         Some(seconds(if matches!(symptom.harm, Harm::NearingLimit { .. }) {
             left.upper_s
         } else {
@@ -144,8 +143,9 @@ fn try_proposal(
     capacity: &mut Capacity,
     ages: &FindingAges,
     &Trouble { summary, symptom, job, node, seen }: &Trouble,
-    Proposal { action: kind, trigger, detail, save_within }: Proposal,
+    Proposal { mut plan, trigger, detail }: Proposal,
 ) -> bool {
+    let kind = plan.kind();
     let (now, id, cause) = (context.now, &job.about.job_id, Cause::Finding(symptom.finding.clone()));
     let is_precaution = kind == ActionKind::Checkpoint && trigger != Trigger::MemoryLeak;
     let is_urgent = trigger == Trigger::GpuFault;
@@ -154,20 +154,13 @@ fn try_proposal(
     {
         return false;
     }
-    let (to, exclude) = match (kind, trigger) {
-        (ActionKind::Migrate, Trigger::GpuFault) => {
-            (capacity.sounder_node(now, job), job.exclusion(&summary.node))
-        }
-        (ActionKind::Migrate, _) => (capacity.quieter_node(now, job), job.exclusion(&summary.node)),
-        _ => (None, None),
-    };
-    let action = Action {
-        finding: Some(symptom.finding.clone()),
-        save_within_ms: save_within.map(|within| within.as_millis() as u64),
-        to,
-        exclude,
-        ..context.new_action(kind, node, trigger, detail)
-    };
+    if let Plan::Migrate { to, .. } = &mut plan {
+        let free_node =
+            if is_urgent { capacity.sounder_node(now, job) } else { capacity.quieter_node(now, job) };
+        *to = job.destination(&summary.node, free_node);
+    }
+    let action =
+        Action { finding: Some(symptom.finding.clone()), ..context.new_action(plan, node, trigger, detail) };
     let wanted = Wanted {
         evidence: Some((symptom, seen)),
         is_incident: trigger == Trigger::Hang && incidents::is_under_way(context, ages),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use relume_protocol::command::AgentCommand;
-use relume_protocol::event::{Action, ActionKind, Capability, EventKind, Finding, FindingKind, Trigger};
+use relume_protocol::event::{Action, Capability, EventKind, Finding, FindingKind, Plan, Trigger};
 use relume_protocol::health::{Peer, Reach};
 use relume_protocol::id::NodeName;
 
@@ -118,15 +118,14 @@ fn save_jobs_of(
         let can_save = job.is_running()
             && job.allows.checkpoint
             && job.allows.has(Capability::LaggingNodes)
-            && job.node.as_ref() == Some(&finding.node);
+            && job.node() == Some(&finding.node);
         if !can_save || actions.is_busy(job) || !actions.may_take_precaution(context, &seen.job.id) {
             continue;
         }
         let action = Action {
             finding: Some(finding.id.clone()),
-            save_within_ms: Some(save_deadline(seen).as_millis() as u64),
             ..context.new_action(
-                ActionKind::Checkpoint,
+                Plan::Checkpoint { within: save_deadline(seen) },
                 &finding.node,
                 Trigger::NodeLagging,
                 finding.evidence.clone(),

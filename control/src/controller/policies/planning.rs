@@ -14,9 +14,10 @@ use relume_protocol::event::{ActionKind, Cadence, EventKind, FindingKind};
 use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::units::{seconds, span};
 
-use crate::cluster::{Job, unix_seconds};
+use crate::cluster::Job;
 use crate::controller::context::{Context, Now};
 use crate::controller::scheduler::Scheduler;
+use crate::predictors::unix_seconds;
 
 const HOUR: f64 = 3600.0;
 /// A job is taken to have crashed once in this time, before it began.
@@ -57,7 +58,7 @@ pub struct Planner {
 
 impl Planner {
     pub fn reconcile(&mut self, context: &mut Context, scheduler: &Scheduler) {
-        let &mut Context { cluster, liveness, now: Now { monotonic, time: now }, .. } = context;
+        let &mut Context { cluster, predictors, liveness, now: Now { monotonic, time: now }, .. } = context;
         if !context.is_repeat_due || monotonic < self.next_at {
             return;
         }
@@ -72,26 +73,29 @@ impl Planner {
         let threats = threats(context);
         let rates_of = |job: &Job| {
             let id = &job.about.job_id;
-            let nodes = job.node.iter().chain(further_nodes.get(id).into_iter().flatten().copied());
+            let nodes = job
+                .members()
+                .iter()
+                .map(|member| &member.node)
+                .chain(further_nodes.get(id).into_iter().flatten().copied());
             let of_nodes = nodes.clone().filter_map(|node| threats.get(&Threatened::Node(node)).copied());
             let findings = of_nodes.chain(threats.get(&Threatened::Job(id)).copied());
             Rates {
-                crashes: f64::from(1 + job.prospects.crashes) / (PRIOR_CRASH_S + job.work.elapsed_s(now)),
+                crashes: f64::from(1 + job.estimates.crashes) / (PRIOR_CRASH_S + job.work.elapsed_s(now)),
                 findings: findings.fold([0.0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]]),
-                nodes: cluster.predictors.hazard.rate(unix_seconds(now), job.nodes as usize, nodes),
+                nodes: predictors.hazard.rate(unix_seconds(now), job.node_count(), nodes),
             }
         };
         let said = cluster.jobs.values().filter(|job| job.outcome().is_none()).flat_map(|job| {
-            let seen =
-                job.node.as_ref().and_then(|node| assessments.get(&(&job.about.job_id, node)).copied());
+            let seen = job.node().and_then(|node| assessments.get(&(&job.about.job_id, node)).copied());
             let seen = seen.filter(|seen| job.is_running() && seen.job.attempt == job.about.attempt);
             let cadence = match seen {
                 Some(seen) if job.allows.auto_interval && job.allows.actions => {
-                    cadence(job, seen, rates_of(job), now)
+                    cadence(job, seen, rates_of(job), predictors.surely_remaining(job, seen, now), now)
                 }
                 _ => None,
             };
-            let remaining = job.remaining(seen, now);
+            let remaining = predictors.remaining(job, seen, now);
             let end = match remaining {
                 Some(left) if seen.is_some() && job.submitted.is_none() => end(job, left, now),
                 _ => None,
@@ -132,9 +136,15 @@ fn threats<'a>(&Context { cluster, rules, .. }: &Context<'a>) -> HashMap<Threate
     threats
 }
 
-fn cadence(job: &Job, seen: &Assessment, rates: Rates, now: Timestamp) -> Option<EventKind> {
+fn cadence(
+    job: &Job,
+    seen: &Assessment,
+    rates: Rates,
+    surely_left: Option<Remaining>,
+    now: Timestamp,
+) -> Option<EventKind> {
     let (local_rate, loss_rate) = (rates.crashes + rates.findings[0], rates.nodes + rates.findings[1]);
-    let store = job.submitted.as_ref().and(job.prospects.copy_s).map(|copy_s| (copy_s, loss_rate));
+    let store = job.submitted.as_ref().and(job.estimates.copy_s).map(|copy_s| (copy_s, loss_rate));
     let stakes = Stakes {
         save_s: seen.save_time().as_secs_f64().max(0.01),
         local_rate: if store.is_some() { local_rate } else { local_rate + loss_rate },
@@ -143,7 +153,7 @@ fn cadence(job: &Job, seen: &Assessment, rates: Rates, now: Timestamp) -> Option
             .work
             .unsaved_since()
             .map_or(0.0, |since| now.duration_since(since).as_secs_f64().max(0.0)),
-        left_s: job.surely_remaining(seen, now).map(|left| left.upper_s),
+        left_s: surely_left.map(|left| left.upper_s),
     };
     let (plan, is_measured) = (cadence::plan(&stakes), seen.job.save_time.is_some());
     let is_cut = !is_measured && plan.interval_s == plan.optimum_s && plan.interval_s > FIRST_SAVE_S;
@@ -152,7 +162,7 @@ fn cadence(job: &Job, seen: &Assessment, rates: Rates, now: Timestamp) -> Option
         (interval_s / said.interval_s).ln().abs() < NOTABLE_CHANGE
             && said.saves_per_copy.abs_diff(plan.saves_per_copy) <= plan.saves_per_copy / 4
     };
-    if job.prospects.cadence.as_ref().is_some_and(is_said) {
+    if job.estimates.cadence.as_ref().is_some_and(is_said) {
         return None;
     }
     let ending = match stakes.left_s {
@@ -174,7 +184,10 @@ fn time(value_s: f64) -> String {
 }
 
 fn arithmetic(job: &Job, stakes: &Stakes, is_measured: bool, rates: Rates, plan: &Plan) -> String {
-    let nodes = if job.nodes == 1 { "its node".into() } else { format!("one of its {} nodes", job.nodes) };
+    let nodes = match job.node_count() {
+        1 => "its node".into(),
+        count => format!("one of its {count} nodes"),
+    };
     let mut parts = vec![
         format!("a save {} {}", if is_measured { "takes" } else { "may take" }, time(stakes.save_s)),
         format!(
@@ -210,12 +223,12 @@ fn end(job: &Job, left: Remaining, now: Timestamp) -> Option<EventKind> {
             || expected_end.duration_since(said).as_secs_f64().abs()
                 < SAID_FOR_S.max(NOTABLE_CHANGE * left.expected_s)
     };
-    (!job.prospects.end.is_some_and(holds)).then_some(EventKind::EndForecast { expected_end, latest_end })
+    (!job.estimates.end.is_some_and(holds)).then_some(EventKind::EndForecast { expected_end, latest_end })
 }
 
 /// It is said once.
 fn lateness(job: &Job, start_in_s: f64, left: Option<Remaining>, now: Timestamp) -> Option<EventKind> {
-    let (Some(deadline), None) = (job.terms().deadline, &job.prospects.lateness) else { return None };
+    let (Some(deadline), None) = (job.terms().deadline, &job.estimates.lateness) else { return None };
     let until_s = deadline.duration_since(now).as_secs_f64();
     let needs_s = left.map_or(0.0, |left| left.expected_s);
     (start_in_s + needs_s > until_s).then(|| {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use relume_analytics::diagnoser::{Assessment, CONFIDENT, Harm, LOWEST_BRINK, Symptom, leak_margin};
-use relume_protocol::event::{ActionKind, Allows, FindingKind, Trigger};
+use relume_protocol::event::{Allows, FindingKind, Plan, Trigger};
 use relume_protocol::units::{percent, span};
 
 use crate::controller::actions::save_deadline;
@@ -20,10 +20,10 @@ const START_UP: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proposal {
-    pub action: ActionKind,
+    /// A migration has no destination yet.
+    pub plan: Plan,
     pub trigger: Trigger,
     pub detail: String,
-    pub save_within: Option<Duration>,
 }
 
 /// For a fault that slows the job: the trigger, the share of its time that it loses, and that in words.
@@ -50,20 +50,16 @@ fn hindrance(harm: Harm) -> Option<(Trigger, f64, String)> {
     Some((trigger, share, format!("it loses {} of its time to {cause}", percent(share))))
 }
 
-fn for_gpu(action: ActionKind, job: &Assessment) -> Proposal {
-    Proposal {
-        action,
-        trigger: Trigger::GpuFault,
-        detail: "a GPU that it uses is failing".into(),
-        save_within: Some(save_deadline(job)),
-    }
+fn for_gpu(plan: Plan) -> Proposal {
+    Proposal { plan, trigger: Trigger::GpuFault, detail: "a GPU that it uses is failing".into() }
 }
 
 /// A migration away from a failing GPU, or from contention that has `lasted`, if that wins back twice what it costs. A job whose end
 /// cannot be foreseen is taken to suffer for as long again as it has so far.
 pub fn escape(symptom: &Symptom, job: &Assessment, lasted: Duration, interval: Duration) -> Option<Proposal> {
+    let plan = Plan::Migrate { save_within: save_deadline(job), to: None };
     if symptom.harm == Harm::Endangered {
-        return (symptom.confidence >= CONFIDENT).then(|| for_gpu(ActionKind::Migrate, job));
+        return (symptom.confidence >= CONFIDENT).then(|| for_gpu(plan));
     }
     // A rank with too much work would have it anywhere, and a starved one has a finding of contention too.
     let (trigger, share, harm) = hindrance(symptom.harm).filter(|it| it.0 != Trigger::Straggler)?;
@@ -72,10 +68,9 @@ pub fn escape(symptom: &Symptom, job: &Assessment, lasted: Duration, interval: D
     let gain = job.time_to_end.unwrap_or(lasted).mul_f64(share.clamp(0.0, 1.0));
     (symptom.confidence >= CONFIDENT && lasted >= LASTING_SAMPLES * interval && gain >= 2 * cost).then(|| {
         Proposal {
-            action: ActionKind::Migrate,
+            plan,
             trigger,
             detail: format!("{harm}, which would cost it {}; a move costs about {}", span(gain), span(cost)),
-            save_within: Some(save_deadline(job)),
         }
     })
 }
@@ -87,10 +82,9 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
     let (save, deadline) = (job.save_time(), save_deadline(job));
     match symptom.harm {
         Harm::Stalled => Some(Proposal {
-            action: ActionKind::Restart,
+            plan: Plan::Restart { save_within: None },
             trigger: Trigger::Hang,
             detail: format!("it has made no progress for {}, so no save is awaited", span(job.job.quiet)),
-            save_within: None,
         }),
         Harm::NearingLimit { time_left, used_share, .. } => {
             let saves = if used_share < HALF_FULL { 1 } else { 2 };
@@ -104,9 +98,14 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
             let can_measure =
                 allows.checkpoint && job.job.save_time.is_none() && time_left > margin && !is_at_brink;
             let lead = if can_measure { lead + 2 * save } else { lead };
+            let within = deadline.max(time_left);
             (job.may_lead_to_action(symptom, interval) && (time_left <= lead || is_at_brink)).then(|| {
                 Proposal {
-                    action: if can_measure { ActionKind::Checkpoint } else { ActionKind::Restart },
+                    plan: if can_measure {
+                        Plan::Checkpoint { within }
+                    } else {
+                        Plan::Restart { save_within: Some(within) }
+                    },
                     trigger: Trigger::MemoryLeak,
                     detail: format!(
                         "its memory is at {} of its limit with {} to go, and a save {} {}",
@@ -115,16 +114,14 @@ pub fn propose(symptom: &Symptom, job: &Assessment, allows: Allows, interval: Du
                         if job.job.save_time.is_some() { "takes" } else { "may take" },
                         span(save),
                     ),
-                    save_within: Some(deadline.max(time_left)),
                 }
             })
         }
-        Harm::Endangered => Some(for_gpu(ActionKind::Checkpoint, job)),
+        Harm::Endangered => Some(for_gpu(Plan::Checkpoint { within: deadline })),
         harm => hindrance(harm).map(|(trigger, _, detail)| Proposal {
-            action: ActionKind::Checkpoint,
+            plan: Plan::Checkpoint { within: deadline },
             trigger,
             detail,
-            save_within: Some(deadline),
         }),
     }
 }

@@ -1,9 +1,9 @@
 //! Actions that a person has asked for. No mode, pause or breaker holds these back.
 
-use relume_protocol::event::{Action, ActionKind, Outcome, Refusal};
+use relume_protocol::event::{Action, ActionKind, Outcome, Plan, Refusal};
 
 use crate::cluster::{Job, Request};
-use crate::controller::actions::{self, ActionTracker, save_within_ms};
+use crate::controller::actions::{self, ActionTracker, save_within};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
 use crate::controller::guards;
@@ -41,36 +41,32 @@ fn plan<'a>(
     let stale = || (Refusal::StaleAttempt, "the job is not running just now".to_owned());
     let job =
         context.cluster.jobs.get(&about.job_id).filter(|job| job.outcome().is_none()).ok_or_else(stale)?;
-    let node = job.node.as_ref().ok_or_else(stale)?;
+    let node = job.node().ok_or_else(stale)?;
     // Its runner is known to be gone, so there is nothing to save or to stop.
     let is_lost =
         job.submitted.is_some() && job.live_placement().is_none() && action.action != ActionKind::Checkpoint;
     let is_move = action.action == ActionKind::Migrate || is_lost;
     let force = *force || is_lost;
     let is_forced_move = is_move && force;
-    let saves_first = match action.action {
-        ActionKind::Restart => (job.allows.checkpoint || job.allows.stop_to_save) && !force,
-        _ => !is_forced_move,
-    };
-    let mut planned = Action {
-        node: node.clone(),
-        to: None,
-        exclude: None,
-        save_within_ms: saves_first.then(|| save_within_ms(context, &about.job_id)),
-        ..action.clone()
-    };
-    if is_move {
-        planned.exclude = job.exclusion(node);
-        planned.to = capacity.choose_node(context.now, job, |it| {
+    let within = save_within(context, &about.job_id);
+    let free_node = || {
+        capacity.choose_node(context.now, job, |it| {
             (is_lost || it.node != *node) && action.to.as_ref().is_none_or(|to| it.node == *to)
-        });
-    }
+        })
+    };
+    let can_be_asked = job.allows.checkpoint || job.allows.stop_to_save;
+    let planned = Action { node: node.clone(), ..action.clone() }.with_plan(match action.action {
+        _ if is_forced_move => Plan::Takeover { to: free_node() },
+        ActionKind::Migrate => Plan::Migrate { save_within: within, to: job.destination(node, free_node()) },
+        ActionKind::Restart => Plan::Restart { save_within: (can_be_asked && !force).then_some(within) },
+        _ => Plan::Checkpoint { within },
+    });
 
     let open = actions.open_for(&about.job_id);
     let is_unread = open.is_some_and(|open| job.actions.iter().all(|it| it.id != open.action.id));
     if is_move && !job.can_move() {
         Err((Refusal::NotSubmitted, guards::CANNOT_MOVE.into()))
-    } else if planned.exclude.is_some() && (force || action.to.is_some()) {
+    } else if is_move && job.allows.requeue && (force || action.to.is_some()) {
         Err((Refusal::NotSubmitted, "Slurm places this job, so --to and --force do not apply".into()))
     } else if job.is_queued() || !(job.is_running() || is_forced_move) {
         Err(stale())

@@ -8,8 +8,10 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use relume_protocol::command::{AgentCommand, Start};
-use relume_protocol::event::{Action, ActionKind, Departure, Entry, EventKind, Outcome, Reason, Trigger};
-use relume_protocol::id::JobId;
+use relume_protocol::event::{
+    Action, ActionKind, Departure, Entry, EventKind, Outcome, Plan, Reason, Trigger,
+};
+use relume_protocol::id::{JobId, NodeName};
 
 use super::peers::is_out_of_reach;
 use crate::cluster::{Job, Placement};
@@ -24,6 +26,14 @@ const PROBE_AFTER: Duration = Duration::from_secs(2);
 
 /// Why a runner counts as gone.
 type Loss = (Trigger, String);
+
+/// The runner that a job's latest placement is to have.
+#[derive(Clone, Copy)]
+struct Runner<'a> {
+    job: &'a Job,
+    node: &'a NodeName,
+    placement: &'a Placement,
+}
 
 #[derive(Default)]
 pub struct Takeovers {
@@ -47,24 +57,24 @@ impl Takeovers {
             actions.repeat_orders(context);
         }
         let mut cases = Vec::new();
-        for (job, placement) in self.jobs_in_doubt(context, actions) {
-            let loss = match &placement.ending {
+        for runner in self.runners_in_doubt(context, actions) {
+            let loss = match &runner.placement.ending {
                 Some((_, detail)) => Some((Trigger::RunnerLost, detail.clone())),
-                None => self.hear_witnesses(context, job, placement),
+                None => self.hear_witnesses(context, runner),
             };
-            cases.push((job, placement, loss));
+            cases.push((runner, loss));
         }
 
         // A node on which some runner still beats has lost its agent, and no more.
         let beating: HashSet<_> =
-            cases.iter().filter(|(.., loss)| loss.is_none()).map(|(_, it, _)| &it.node).collect();
+            cases.iter().filter(|(.., loss)| loss.is_none()).map(|(runner, _)| runner.node).collect();
         for (name, node) in context.cluster.nodes.iter() {
             if !node.is_lost && !beating.contains(name) && is_out_of_reach(context, name) {
                 context.record(EventKind::NodeLost { node: name.clone() }, None);
             }
         }
 
-        for (job, placement, loss) in cases {
+        for (runner @ Runner { job, .. }, loss) in cases {
             match (loss, job.departing().filter(|action| action.is_takeover())) {
                 (None, Some(action)) if action.reason != Reason::Requested => {
                     let why = "its runner may be alive after all";
@@ -74,27 +84,28 @@ impl Takeovers {
                     );
                 }
                 (_, Some(_)) if job.cancel.is_none() => scheduler::place(context, capacity, job),
-                (Some(loss), _) => take_over(context, actions, capacity, job, placement, loss),
+                (Some(loss), _) => take_over(context, actions, capacity, runner, loss),
                 (None, _) => {}
             }
         }
     }
 
-    /// Those whose runner is in doubt. One that its node reports gets time for the move that brought it.
-    fn jobs_in_doubt<'a>(
+    /// A runner that its node reports is in no doubt, and gets time for the move that brought it.
+    fn runners_in_doubt<'a>(
         &mut self,
         context: &Context<'a>,
         actions: &mut ActionTracker,
-    ) -> Vec<(&'a Job, &'a Placement)> {
+    ) -> Vec<Runner<'a>> {
         let now = context.now.monotonic;
         let mut doubtful = Vec::new();
         for (id, job) in
             context.cluster.jobs.iter().filter(|(_, job)| job.outcome().is_none() && !job.is_queued())
         {
-            let Some(placement) = &job.placement else { continue };
-            let is_there = placement.ending.is_none() && is_listed(context, id, placement) == Some(true);
+            let Some((node, placement)) = job.node().zip(job.placement()) else { continue };
+            let runner = Runner { job, node, placement };
+            let is_there = placement.ending.is_none() && is_listed(context, runner) == Some(true);
             if !is_there || job.departing().is_some_and(Action::is_takeover) {
-                doubtful.push((job, placement));
+                doubtful.push(runner);
                 continue;
             }
             self.absent_since.remove(id);
@@ -106,9 +117,9 @@ impl Takeovers {
         doubtful
     }
 
-    fn hear_witnesses(&mut self, context: &mut Context, job: &Job, placement: &Placement) -> Option<Loss> {
-        let (now, id, node) = (context.now.monotonic, &job.about.job_id, &placement.node);
-        let listed = is_listed(context, id, placement);
+    fn hear_witnesses(&mut self, context: &mut Context, runner: Runner) -> Option<Loss> {
+        let Runner { job, node, placement } = runner;
+        let (now, id, listed) = (context.now.monotonic, &job.about.job_id, is_listed(context, runner));
         if listed == Some(true) || (listed.is_none() && context.liveness.silence(now, node) < PROBE_AFTER) {
             return None;
         }
@@ -124,7 +135,7 @@ impl Takeovers {
         let is_first = !self.absent_since.contains_key(id);
         if self.absent_for(now, id) < ORDER_LIFE && !placement.has_started {
             if is_first || context.is_repeat_due {
-                order_start(context, job, placement);
+                order_start(context, runner);
             }
             return None;
         }
@@ -142,7 +153,7 @@ impl Takeovers {
     fn repeat_cancels(&mut self, context: &mut Context) {
         let now = context.now.monotonic;
         for (id, job) in context.cluster.jobs.iter().filter(|(_, job)| job.cancel.is_some()) {
-            let summary = job.node.as_ref().and_then(|node| context.liveness.summary(now, node));
+            let summary = job.node().and_then(|node| context.liveness.summary(now, node));
             let without_it = summary.filter(|it| it.is_live && it.jobs.iter().all(|seen| seen.job.id != *id));
             match without_it {
                 _ if job.submitted.is_some() => {}
@@ -160,12 +171,12 @@ impl Takeovers {
 }
 
 /// Whether the node reports a runner for the placement. `None` if it has not reported lately.
-fn is_listed(context: &Context, job: &JobId, placement: &Placement) -> Option<bool> {
-    let report = context.liveness.report(context.now.monotonic, &placement.node)?;
-    Some(report.placements.iter().any(|(id, number)| id == job && *number == placement.number))
+fn is_listed(context: &Context, Runner { job, node, placement }: Runner) -> Option<bool> {
+    let report = context.liveness.report(context.now.monotonic, node)?;
+    Some(report.placements.iter().any(|(id, number)| *id == job.about.job_id && *number == placement.number))
 }
 
-fn order_start(context: &mut Context, job: &Job, placement: &Placement) {
+fn order_start(context: &mut Context, Runner { job, node, placement }: Runner) {
     if context.is_storing
         && let Some(submitted) = &job.submitted
     {
@@ -177,7 +188,7 @@ fn order_start(context: &mut Context, job: &Job, placement: &Placement) {
             action: job.moving().cloned(),
             sealed: submitted.sealed.clone(),
         };
-        context.order_agent(&placement.node, AgentCommand::Start(Box::new(start)));
+        context.order_agent(node, AgentCommand::Start(Box::new(start)));
     }
 }
 
@@ -185,14 +196,13 @@ fn take_over(
     context: &mut Context,
     actions: &mut ActionTracker,
     capacity: &mut Capacity,
-    job: &Job,
-    placement: &Placement,
+    Runner { job, node, placement }: Runner,
     (trigger, detail): Loss,
 ) {
     if job.cancel.is_some() {
         actions::finish_job(context, job, Outcome::Cancelled, format!("it was told to stop, and {detail}"));
     } else if !placement.has_started {
-        let (node, placement) = (placement.node.clone(), placement.number);
+        let (node, placement) = (node.clone(), placement.number);
         let ended = EventKind::PlacementEnded { node, placement, reason: Departure::RunnerLost, detail };
         context.record(ended, Some(&job.about));
     } else if !job.allows.restart && trigger == Trigger::RunnerLost {
@@ -208,10 +218,8 @@ fn take_over(
         actions::end_all(context, job, None, Outcome::Failed, &detail);
     } else {
         // Until there is a node to go to, the old runner keeps the job: it may yet come back.
-        let action = Action {
-            to: capacity.best_node(context.now, job),
-            ..context.new_action(ActionKind::Restart, &placement.node, trigger, detail)
-        };
+        let plan = Plan::Takeover { to: capacity.best_node(context.now, job) };
+        let action = context.new_action(plan, node, trigger, detail);
         let cause = Cause::Takeover(job.about.job_id.clone());
         actions.decide(context, capacity, Wanted::new(cause, Some(&job.about), action));
     }
@@ -237,7 +245,9 @@ fn evict_strays(context: &mut Context) {
 }
 
 pub fn order_cancel(context: &mut Context, job: &JobId) {
-    if let Some(Job { cancel: Some(entry), node: Some(node), .. }) = context.cluster.jobs.get(job) {
+    if let Some(job) = context.cluster.jobs.get(job)
+        && let Some((node, entry)) = job.node().zip(job.cancel.as_ref())
+    {
         context.order_runner(node, entry);
     }
 }

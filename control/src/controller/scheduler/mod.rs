@@ -5,7 +5,6 @@ mod preemption;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use relume_analytics::diagnoser::Assessment;
 use relume_analytics::forecast::Remaining;
 use relume_analytics::queue::{self, Placer, Room, Waiting};
@@ -16,7 +15,7 @@ use relume_protocol::id::{JobId, NodeName};
 use super::actions::{self, ActionTracker};
 use super::capacity::Capacity;
 use super::context::{Context, Now};
-use crate::cluster::Job;
+use crate::cluster::{FailedStart, Job};
 
 /// How many jobs one pass tries to place.
 const LOOK_AHEAD: usize = 500;
@@ -84,7 +83,8 @@ impl Scheduler {
         }
         let room = largest_rooms(capacity);
         let may_start = |job: &Job| {
-            let fits = |uid| room.iter().any(|&(hosts, free)| hosts.includes(uid) && free >= job.slots());
+            let fits =
+                |uid| room.iter().any(|&(hosts, free)| hosts.includes(uid) && free >= job.resources().cpus);
             !is_backing_off(now, job)
                 && (job.submitted.as_ref().is_some_and(|it| fits(it.uid)) || job.departing().is_some())
         };
@@ -107,9 +107,9 @@ impl Scheduler {
             }
         }
 
-        new.sort_by_cached_key(|job| (waiting((), job, None, now.time).urgency(), job.queue_position));
+        new.sort_by_cached_key(|job| (waiting(context, (), job, None).urgency(), job.queue_position));
         let queue: Vec<_> =
-            new.iter().enumerate().map(|(index, job)| waiting(index, job, None, now.time)).collect();
+            new.iter().enumerate().map(|(index, job)| waiting(context, index, job, None)).collect();
         let jobs: Vec<_> = new.iter().map(|&job| (job, may_start(job))).collect();
         let mut rooms = if queue.is_empty() { Vec::new() } else { rooms(context, capacity) };
         let reservations = queue::reservations(rooms.len());
@@ -140,32 +140,36 @@ fn largest_rooms(capacity: &Capacity) -> Vec<(Hosts, u32)> {
     let mut rooms: Vec<(Hosts, u32)> = Vec::new();
     for node in &capacity.nodes {
         match rooms.iter_mut().find(|(hosts, _)| *hosts == node.hosts) {
-            Some((_, most)) => *most = node.free().max(*most),
-            None => rooms.push((node.hosts, node.free())),
+            Some((_, most)) => *most = node.free_cpus().max(*most),
+            None => rooms.push((node.hosts, node.free_cpus())),
         }
     }
     rooms
 }
 
 /// One for each node that takes jobs. A job of which nothing is known is taken to be half done.
-fn rooms(&Context { cluster, liveness, now, .. }: &Context, capacity: &Capacity) -> Vec<Room> {
+fn rooms(&Context { cluster, predictors, liveness, now, .. }: &Context, capacity: &Capacity) -> Vec<Room> {
     let assessments = liveness.assessments(now.monotonic);
     let mut running: HashMap<&NodeName, Vec<(f64, u32)>> = HashMap::new();
-    for (job, node) in cluster.jobs.values().filter_map(|job| Some((job, &job.live_placement()?.node))) {
-        let left = job.remaining(assessments.get(&(&job.about.job_id, node)).copied(), now.time);
+    for job in cluster.jobs.values() {
+        let Some(first) = job.placed_members().first() else { continue };
+        let left =
+            predictors.remaining(job, assessments.get(&(&job.about.job_id, &first.node)).copied(), now.time);
         let left_s = left.map_or(job.work.elapsed_s(now.time), |left| left.expected_s);
-        running.entry(node).or_default().push((left_s, job.slots()));
+        for member in job.placed_members() {
+            running.entry(&member.node).or_default().push((left_s, member.resources.cpus));
+        }
     }
     capacity
         .nodes
         .iter()
-        .map(|it| Room::new(it.free(), running.remove(&it.node).unwrap_or_default()))
+        .map(|it| Room::new(it.free_cpus(), running.remove(&it.node).unwrap_or_default()))
         .collect()
 }
 
 fn is_backing_off(now: Now, job: &Job) -> bool {
-    let beyond = (job.refusals.len() + 1).saturating_sub(REFUSALS) as u32;
-    job.refusals.last().is_some_and(|last| now.is_within(BACKOFF * beyond, last.time))
+    let beyond = (job.failed_starts.len() + 1).saturating_sub(REFUSALS) as u32;
+    job.failed_starts.last().is_some_and(|last| now.is_within(BACKOFF * beyond, last.placed_at))
 }
 
 /// Why a job that has never run is given up, if it is.
@@ -173,29 +177,28 @@ fn last_refusal(context: &Context, job: &Job) -> Option<String> {
     if job.has_run {
         return None;
     }
-    let refusals = job.refusals.iter().filter_map(|placement| match &placement.ending {
-        Some((Departure::NotStarted, cause)) => Some((&placement.node, cause)),
-        _ => None,
-    });
-    let ((node, cause), submitted) = (refusals.clone().next_back()?, job.submitted.as_ref()?);
+    let refusals = job.failed_starts.iter().filter(|failed| failed.departure == Departure::NotStarted);
+    let (FailedStart { node, cause, .. }, submitted) =
+        (refusals.clone().next_back()?, job.submitted.as_ref()?);
     // A node that has not been heard from yet may be able to.
     let is_unable = |name| {
         let report = context.liveness.last_report(name);
         report.is_some_and(|it| it.slots < submitted.slots || !it.hosts.includes(submitted.uid))
-            || refusals.clone().any(|(node, _)| node == name)
+            || refusals.clone().any(|failed| failed.node == *name)
     };
     let is_hopeless = refusals.clone().count() >= REFUSALS
         || context.cluster.nodes.iter().all(|(name, node)| node.is_lost || is_unable(name));
     is_hopeless.then(|| format!("it cannot start on {node}: {cause}"))
 }
 
-fn waiting<J>(key: J, job: &Job, seen: Option<&Assessment>, now: Timestamp) -> Waiting<J> {
-    let terms = job.terms();
+fn waiting<J>(context: &Context, key: J, job: &Job, seen: Option<&Assessment>) -> Waiting<J> {
+    let (terms, now) = (job.terms(), context.now.time);
     // Work of low priority cannot get past others by its own deadline.
-    let window_s = if terms.priority == Priority::Low { None } else { job.prospects.window_s };
+    let window_s = if terms.priority == Priority::Low { None } else { job.estimates.window_s };
     let forecast = || {
-        job.prospects
-            .forecast
+        context
+            .predictors
+            .forecast(job)
             .map(|it| it.within(window_s.unwrap_or(f64::MAX)).after(job.work.elapsed_s(now)))
     };
     let left = seen
@@ -204,6 +207,12 @@ fn waiting<J>(key: J, job: &Job, seen: Option<&Assessment>, now: Timestamp) -> W
         .or_else(forecast);
     let until_s = terms.deadline.map(|deadline| deadline.duration_since(now).as_secs_f64());
     // Without a forecast it goes by its deadline, and passes no reservation.
-    let it = Waiting::new(key, job.slots(), terms.priority, left.unwrap_or(Remaining::at_most(0.0)), until_s);
+    let it = Waiting::new(
+        key,
+        job.resources().cpus,
+        terms.priority,
+        left.unwrap_or(Remaining::at_most(0.0)),
+        until_s,
+    );
     Waiting { left: left.unwrap_or(Remaining::at_most(ENDLESS_S)), ..it }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use relume_analytics::queue::{self, Running};
-use relume_protocol::event::{Action, ActionKind, Capability, Trigger};
+use relume_protocol::event::{ActionKind, Capability, Destination, Plan, Trigger};
 use relume_protocol::id::NodeName;
 
 use super::waiting;
 use crate::cluster::Job;
-use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within_ms};
+use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
 
@@ -26,9 +26,9 @@ pub fn make_room(
     let now = context.now;
     let candidates = candidates(context, actions);
     let chosen = reserved.iter().find_map(|&(needy, start_s)| {
-        let (uid, waiting) = (needy.submitted.as_ref()?.uid, waiting(needy, needy, None, now.time));
+        let (uid, waiting) = (needy.submitted.as_ref()?.uid, waiting(context, needy, needy, None));
         let choices = capacity.nodes.iter().filter(|it| it.hosts.includes(uid)).filter_map(|it| {
-            Some((&it.node, queue::giving_way(&waiting, start_s, it.free(), candidates.get(&it.node)?)))
+            Some((&it.node, queue::giving_way(&waiting, start_s, it.free_cpus(), candidates.get(&it.node)?)))
         });
         let (node, jobs) = choices.filter(|(_, jobs)| !jobs.is_empty()).min_by_key(|(_, jobs)| jobs.len())?;
         Some((needy, node.clone(), jobs.into_iter().map(|job| job.about.clone()).collect::<Vec<_>>()))
@@ -36,10 +36,9 @@ pub fn make_room(
     let Some((needy, node, jobs)) = chosen else { return };
     for about in jobs {
         let detail = format!("{} cannot wait for its slots", needy.about.job_id);
-        let action = Action {
-            save_within_ms: Some(save_within_ms(context, &about.job_id)),
-            ..context.new_action(ActionKind::Migrate, &node, Trigger::GivingWay, detail)
-        };
+        let plan =
+            Plan::Migrate { save_within: save_within(context, &about.job_id), to: Some(Destination::Queue) };
+        let action = context.new_action(plan, &node, Trigger::GivingWay, detail);
         let cause = Cause::Preemption(about.job_id.clone());
         if actions.decide(context, capacity, Wanted::new(cause.clone(), Some(&about), action)) {
             actions.tries(&cause, ActionKind::Migrate).retry_at = now.monotonic + ASK_AGAIN_AFTER;
@@ -49,7 +48,7 @@ pub fn make_room(
 
 /// The jobs that could be preempted now, by node.
 fn candidates<'a>(
-    &Context { cluster, liveness, now, .. }: &Context<'a>,
+    context @ &Context { cluster, liveness, now, .. }: &Context<'a>,
     actions: &ActionTracker,
 ) -> HashMap<&'a NodeName, Vec<Running<&'a Job>>> {
     let assessments = liveness.assessments(now.monotonic);
@@ -58,17 +57,17 @@ fn candidates<'a>(
         |job: &&Job| job.terms().preemptible && job.is_running() && job.allows.has(Capability::Preemption);
     for job in cluster.jobs.values().filter(is_preemptible) {
         let id = &job.about.job_id;
-        let Some(placed) = job.live_placement() else { continue };
-        let Some(&seen) = assessments.get(&(id, &placed.node)) else { continue };
-        let of_node = candidates.entry(&placed.node).or_default();
+        let Some((node, placed)) = job.node().zip(job.live_placement()) else { continue };
+        let Some(&seen) = assessments.get(&(id, node)) else { continue };
+        let of_node = candidates.entry(node).or_default();
         if !actions.is_busy(job)
             && !actions.is_resting(now.monotonic, &Cause::Preemption(id.clone()), ActionKind::Migrate)
         {
             of_node.push(Running {
-                job: waiting(job, job, Some(seen), now.time),
+                job: waiting(context, job, job, Some(seen)),
                 ran_s: now.time.duration_since(placed.time).as_secs_f64(),
                 // The save, and the copy to the store.
-                cost_s: seen.save_time().as_secs_f64() + job.prospects.copy_s.unwrap_or(0.0),
+                cost_s: seen.save_time().as_secs_f64() + job.estimates.copy_s.unwrap_or(0.0),
             });
         }
     }

@@ -123,16 +123,6 @@ fn an_alert_restarts_no_job_while_many_are_stalled() {
 }
 
 #[test]
-fn a_controller_that_is_cut_off_stops_speaking_for_the_site() {
-    let mut site = Site::new(Mode::Auto, ALL);
-    site.feed(Input::Leadership(false));
-    assert!(site.controller.speaks_for_site(site.now));
-    site.host("n1").is_heard = false;
-    site.pass(5);
-    assert!(!site.controller.speaks_for_site(site.now));
-}
-
-#[test]
 fn alerts_drain_no_more_nodes_than_the_cap() {
     let mut site = Site::of_nodes(Mode::Auto, 6);
     for node in site.hosts.clone().keys() {

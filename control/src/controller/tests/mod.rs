@@ -1,10 +1,15 @@
 //! A controller, a journal that hands entries back when told to, and nodes that say what a test has them say.
 
+mod actions;
 mod alerts;
 mod findings;
+mod guards;
 mod nodes;
 mod plans;
+mod scheduler;
 mod slurm;
+mod steps;
+mod terms;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,16 +18,20 @@ use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_protocol::command::{AgentCommand, Command, Expiry, ToAgent};
 use relume_protocol::config::Mode;
 use relume_protocol::event::{
-    ActionKind, Actor, Allows, Departure, Finding, FindingKind, JobRef, Origin, Outcome,
+    Action, ActionKind, Actor, Allows, Departure, Finding, FindingKind, JobRef, Origin, Outcome, Priority,
+    Reason, Terms,
 };
 use relume_protocol::health::{Counts, Hosts, NodeReport, Peer, Reach, SlurmDrain};
 use relume_protocol::id::{ActionId, FindingId, NodeName};
 use relume_protocol::sample::{JobSample, Phase};
+use relume_protocol::submission::{NewJob, Submission};
 
 use super::liveness::ORDER_LIFE;
 use super::*;
-use crate::admission::{Admission, ApiRequest, Caller};
+use crate::admission::{Admission, ApiRequest, Caller, Refusal};
 use crate::health::{Load, Summary};
+use crate::status::Status;
+use steps::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 const ALL: Allows = Allows {

@@ -1,90 +1,6 @@
-//! Submitted jobs: placement, migration, drains and takeovers.
-
-use relume_protocol::event::{Action, Reason};
-use relume_protocol::submission::{NewJob, Submission};
+//! The policies for submitted jobs: requests, migration, drains and takeovers.
 
 use super::*;
-use crate::admission::Refusal;
-
-const STOPPED: fn(Now) -> Option<Heartbeat> = |_| Some(Some(1));
-
-pub(super) fn new_job(name: &str) -> ApiRequest {
-    let submission =
-        Submission { path: "/j.toml".into(), text: String::new(), environment: BTreeMap::new(), umask: 0 };
-    ApiRequest::Submit(Box::new(NewJob {
-        name: name.into(),
-        uid: None,
-        caller_uid: 1000,
-        slots: 1,
-        allows: ALL,
-        submission,
-        terms: Default::default(),
-    }))
-}
-
-impl Site {
-    /// With the job `j` on n1.
-    pub(super) fn with_job(mode: Mode, nodes: usize) -> Self {
-        let mut site = Self::of_nodes(mode, nodes);
-        assert_eq!(site.ask(new_job("j")), "on:n1");
-        site.job = assessment(site.named("j").about.job_id);
-        site.pass(1);
-        site
-    }
-
-    pub(super) fn named(&self, name: &str) -> crate::cluster::Job {
-        self.controller.cluster.jobs.values().find(|job| job.about.job == name).unwrap().clone()
-    }
-
-    pub(super) fn host(&mut self, node: &str) -> &mut Host {
-        self.hosts.get_mut(&name(node)).unwrap()
-    }
-
-    fn cut_power(&mut self, node: &str) {
-        *self.host(node) =
-            Host { is_heard: false, unreached_by: 8, placements: Vec::new(), ..self.host(node).clone() };
-        self.heartbeat = STOPPED;
-    }
-
-    fn repair(&mut self, node: &str) {
-        (self.host(node).is_heard, self.host(node).unreached_by) = (true, 0);
-    }
-
-    fn job_says(&mut self, job: &str, what: EventKind) -> String {
-        let job = self.named(job);
-        self.say(job.about.clone(), Some(job.placement_number()), what);
-        self.read_back()
-    }
-
-    fn leave(&mut self, job: &str, reason: Departure) -> String {
-        let placement = self.named(job).placement.unwrap();
-        self.host(placement.node.as_str()).placements.clear();
-        self.job_says(
-            job,
-            EventKind::PlacementEnded {
-                node: placement.node,
-                placement: placement.number,
-                reason,
-                detail: String::new(),
-            },
-        )
-    }
-}
-
-#[test]
-fn jobs_wait_in_order_for_a_free_slot() {
-    let mut site = Site::with_job(Mode::Observe, 2);
-    assert_eq!(["b", "c", "d"].map(|job| site.ask(new_job(job))), ["on:n2", "", ""]);
-    assert_eq!(
-        site.job_says(
-            "b",
-            EventKind::JobFinished { outcome: Outcome::Succeeded, attempts: 1, detail: String::new() }
-        ),
-        "job:succeeded on:n2"
-    );
-    assert!(site.named("c").is_running());
-    assert_eq!(site.ask(ApiRequest::Cancel { job: "d".into() }), "job:cancelled");
-}
 
 #[test]
 fn a_takeover_needs_all_three_witnesses() {
@@ -154,16 +70,6 @@ fn a_persons_word_needs_no_witness() {
 }
 
 #[test]
-fn a_successor_completes_a_migration_and_its_slot_is_kept_meanwhile() {
-    let mut site = Site::with_job(Mode::Observe, 2);
-    assert_eq!(site.ask(act("j", ActionKind::Migrate)), "migrate:requested");
-    assert_eq!(site.fail_over(), "");
-    assert_eq!(site.ask(new_job("b")), "");
-    assert_eq!(site.leave("j", Departure::HandedOver), "on:n2 on:n1 succeeded");
-    assert_eq!(site.named("j").node, Some(name("n2")));
-}
-
-#[test]
 fn the_old_copys_word_moves_nothing() {
     let mut site = Site::with_job(Mode::Auto, 2);
     site.cut_power("n1");
@@ -196,18 +102,6 @@ fn a_drain_moves_the_job_when_there_is_room_and_ends_when_the_node_is_empty() {
 }
 
 #[test]
-fn a_repaired_node_is_the_last_choice_until_its_probation_is_over() {
-    for (wait, placed) in [(10, "on:n2"), (1801, "on:n1")] {
-        let mut site = Site::of_nodes(Mode::Auto, 2);
-        site.cut_power("n1");
-        site.pass(10);
-        site.repair("n1");
-        site.pass(wait);
-        assert_eq!(site.ask(new_job("j")), placed);
-    }
-}
-
-#[test]
 fn a_node_that_loses_a_job_twice_is_drained_up_to_the_cap() {
     for (cap, story) in [(1, "drain:repeated_loss"), (0, "withheld:drain_limit")] {
         let mut site = Site::with_job(Mode::Auto, 2);
@@ -223,14 +117,6 @@ fn a_node_that_loses_a_job_twice_is_drained_up_to_the_cap() {
         assert_eq!(drains, [story], "{told}");
         assert_eq!(site.controller.cluster.nodes.get(&name("n1")).unwrap().drain.is_some(), cap == 1);
     }
-}
-
-#[test]
-fn a_job_that_keeps_losing_its_runner_waits_out_the_cooldown() {
-    let mut site = Site::with_job(Mode::Auto, 2);
-    let stories = [(); 4].map(|()| site.leave("j", Departure::RunnerLost));
-    assert_eq!(stories[2..], ["restart:runner_lost on:n2 succeeded", "withheld:cooldown"]);
-    assert_eq!(site.pass(601), "restart:runner_lost on:n1 succeeded");
 }
 
 #[test]
@@ -339,38 +225,6 @@ fn a_job_whose_runner_is_gone_can_be_approved_or_restarted_by_hand_on_its_own_no
 }
 
 #[test]
-fn jobs_that_fit_nowhere_hold_up_no_other() {
-    let mut site = Site::of_nodes(Mode::Auto, 1);
-    for number in 0..600 {
-        let ApiRequest::Submit(job) = new_job(&number.to_string()) else { panic!() };
-        site.ask(ApiRequest::Submit(Box::new(NewJob { slots: 99, ..*job })));
-    }
-    assert_eq!(site.ask(new_job("j")) + &site.pass(1), "on:n1");
-}
-
-#[test]
-fn a_job_that_cannot_start_is_tried_ever_more_slowly_whatever_time_its_node_claims() {
-    let mut site = Site::of_nodes(Mode::Auto, 40);
-    site.refusal = Some(Departure::NoStore);
-    let tries = (site.ask(new_job("j")) + &site.pass(600)).matches("on:").count();
-    assert!((10..25).contains(&tries), "{tries}");
-    site.refusal = None;
-    site.pass(90);
-    assert!(site.named("j").is_running());
-}
-
-#[test]
-fn a_job_is_given_up_only_once_every_node_that_could_run_it_has_refused() {
-    let mut site = Site::with_job(Mode::Auto, 2);
-    site.refusal = Some(Departure::NotStarted);
-    assert_eq!(site.ask(new_job("b")), "on:n2");
-    site.hosts.values_mut().for_each(|host| host.is_heard = false);
-    assert_eq!(site.pass(60), "");
-    site.hosts.values_mut().for_each(|host| host.is_heard = true);
-    assert_eq!(site.pass(60), "on:n2 on:n2 job:failed");
-}
-
-#[test]
 fn two_agents_of_one_name_are_told_from_a_restart() {
     let mut site = Site::of_nodes(Mode::Auto, 1);
     let report = site.controller.liveness.last_report(&name("n1")).unwrap().clone();
@@ -382,25 +236,4 @@ fn two_agents_of_one_name_are_told_from_a_restart() {
         site.controller.liveness.has_twin(site.now.monotonic, &name("n1"))
     });
     assert_eq!(has_twin, [false, false, true]);
-}
-
-#[test]
-fn a_journal_without_terms_is_taken_whole_and_its_runner_is_asked_for_nothing() {
-    let lines = r#"
-        {"event": "node_joined", "node": "n1", "origin": "collector/1", "sequence": 1}
-        {"event": "node_joined", "node": "n1", "origin": "collector/2", "sequence": 1}
-        {"event": "attempt_started", "node": "n1", "pid": 7, "checkpoint": null, "job": "j", "job_id": "u1-1", "attempt": 1,
-         "allows": {"actions": true, "restart": true, "resume": true, "checkpoint": true}, "origin": "u1-1/1", "sequence": 1}"#;
-    let mut cluster = ClusterState::default();
-    for entry in serde_json::Deserializer::from_str(
-        &lines.replace(r#"{"event""#, r#"{"time": "2026-01-01T00:00:00Z", "event""#),
-    )
-    .into_iter()
-    {
-        assert_eq!(cluster.apply(&entry.unwrap()), Ok(()));
-    }
-    let admission = Admission { cluster: &cluster, encrypt: &|_, _| String::new(), allow_root_jobs: false };
-    let (_, cause) =
-        admission.admit(&Caller::OPERATOR, ApiRequest::Cancel { job: "j".into() }, 1).unwrap_err();
-    assert!(cause.contains("earlier relume") && cluster.jobs.values().all(|job| job.is_running()));
 }

@@ -1,7 +1,6 @@
 //! Batch jobs, which Slurm places, and failing GPUs.
 
 use super::*;
-use crate::status::Status;
 
 /// A job with its runner on n1, and two more ranks on n2.
 fn batch(mode: Mode, requeue: bool) -> Site {

@@ -130,10 +130,13 @@ pub fn queue(jobs: u64) -> Outcome {
     for _ in 0..ticks {
         now = Now { monotonic: now.monotonic + SECOND, time: now.time + SECOND };
         let mut placements = vec![Vec::new(); NODES as usize];
-        for (id, placed) in
-            controller.cluster.jobs.iter().filter_map(|(id, job)| Some((id, job.live_placement()?)))
+        for (id, node, placed) in controller
+            .cluster
+            .jobs
+            .iter()
+            .filter_map(|(id, job)| Some((id, job.node()?, job.live_placement()?)))
         {
-            placements[placed.node.as_str().parse::<usize>()?].push((id.clone(), placed.number));
+            placements[node.as_str().parse::<usize>()?].push((id.clone(), placed.number));
         }
         for (node, placements) in placements.into_iter().enumerate() {
             let sample =
@@ -150,7 +153,7 @@ pub fn queue(jobs: u64) -> Outcome {
         }
         feed(&mut controller, now, Input::Tick);
     }
-    let placed = controller.cluster.jobs.values().filter(|job| job.placement.is_some()).count();
+    let placed = controller.cluster.jobs.values().filter(|job| job.placement().is_some()).count();
     let refusal =
         refused.first().map_or_else(String::new, |cause| format!("; {} refused: {cause}", refused.len()));
     println!(

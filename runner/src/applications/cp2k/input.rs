@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::applications::Refusal;
+
 const MOST_LEVELS: usize = 64;
 
 #[derive(Clone, Debug, Default)]
@@ -37,17 +39,19 @@ fn is_keyword(item: &Item, names: &[&str]) -> bool {
 }
 
 impl Section {
-    pub fn parse(lines: Vec<String>) -> Result<Self, String> {
+    pub fn parse(lines: Vec<String>) -> Result<Self, Refusal> {
         let (mut current, mut outer) = (Self::default(), Vec::<Self>::new());
         for line in lines {
             match first_word(&line).to_ascii_uppercase().strip_prefix('&') {
                 Some("END") => {
-                    let closed =
-                        std::mem::replace(&mut current, outer.pop().ok_or("an &END has no section")?);
+                    let closed = std::mem::replace(
+                        &mut current,
+                        outer.pop().ok_or_else(|| Refusal("an &END has no section".into()))?,
+                    );
                     current.items.push(Item::Section(closed));
                 }
                 Some(_) if outer.len() == MOST_LEVELS => {
-                    return Err("its sections are nested too deeply".into());
+                    return Err(Refusal("its sections are nested too deeply".into()));
                 }
                 Some(name) => {
                     let parameter = line.trim_start()[first_word(&line).len()..].trim().to_owned();
@@ -57,7 +61,7 @@ impl Section {
                 None => current.items.push(Item::Line(line)),
             }
         }
-        if outer.is_empty() { Ok(current) } else { Err(format!("&{} has no &END", current.name)) }
+        if outer.is_empty() { Ok(current) } else { Err(Refusal(format!("&{} has no &END", current.name))) }
     }
 
     pub fn sections<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Self> {
@@ -136,7 +140,7 @@ impl fmt::Display for Section {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Section, String> {
+    fn parse(text: &str) -> Result<Section, Refusal> {
         Section::parse(text.lines().map(String::from).collect())
     }
 
@@ -151,6 +155,6 @@ mod tests {
         assert_eq!((again.number("MOTION/MD/STEPS"), again.number("MOTION/MD/X/STEPS")), (Some(50), Some(1)));
         assert!(again.section("MOTION/MD/X").unwrap().is_off());
         assert_eq!(again.switch("EXT_RESTART/RESTART_COUNTERS"), Some(false));
-        assert_eq!(parse("&A\n&B\n&END").unwrap_err(), "&A has no &END");
+        assert_eq!(parse("&A\n&B\n&END").unwrap_err().0, "&A has no &END");
     }
 }

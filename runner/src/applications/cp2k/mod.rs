@@ -76,7 +76,7 @@ fn adapt(invocation: &Invocation) -> Result<Adapted, Refusal> {
     }
     let input_at = input_at.ok_or_else(|| Refusal("CP2K is given no input file; name one with -i".into()))?;
     let name = &command[input_at];
-    let lines = Preprocessor { folder: invocation.folder, variables }.lines(name, 0).map_err(Refusal)?;
+    let lines = Preprocessor { folder: invocation.folder, variables }.lines(name, 0)?;
     let run =
         Section::parse(lines).and_then(Run::new).map_err(|problem| Refusal(format!("{name}: {problem}")))?;
     Ok(Some(Box::new(Cp2k { run, folder: invocation.folder.to_owned(), input_at, log, has_own_resume })))

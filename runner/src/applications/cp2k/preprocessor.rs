@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use crate::applications::Refusal;
+
 const MOST_INCLUDES: usize = 32;
 
 pub struct Preprocessor<'a> {
@@ -31,19 +33,21 @@ fn split_directive(line: &str) -> (String, &str) {
 
 impl Preprocessor<'_> {
     /// The lines that CP2K's parser gets from a file, or what is wrong.
-    pub fn lines(&mut self, name: &str, depth: usize) -> Result<Vec<String>, String> {
+    pub fn lines(&mut self, name: &str, depth: usize) -> Result<Vec<String>, Refusal> {
         if depth > MOST_INCLUDES {
-            return Err(format!("{name} includes itself"));
+            return Err(Refusal(format!("{name} includes itself")));
         }
         let bytes = std::fs::read(self.folder.join(name))
-            .map_err(|cause| format!("cannot read {name:?}: {cause}"))?;
+            .map_err(|cause| Refusal(format!("cannot read {name:?}: {cause}")))?;
         let (mut lines, mut is_skipping) = (Vec::new(), false);
         for (written, number) in String::from_utf8_lossy(&bytes).lines().zip(1..) {
             if is_skipping {
                 is_skipping = split_directive(written).0 != "@ENDIF";
                 continue;
             }
-            let line = self.expand(written).map_err(|problem| format!("{name}, line {number}: {problem}"))?;
+            let line = self
+                .expand(written)
+                .map_err(|problem| Refusal(format!("{name}, line {number}: {problem}")))?;
             let (directive, rest) = split_directive(&line);
             match directive.as_str() {
                 "@SET" => {
@@ -62,14 +66,15 @@ impl Preprocessor<'_> {
     }
 
     /// `${NAME}`, `${NAME-default}`, and `$NAME`, which runs to the next blank.
-    fn expand(&self, line: &str) -> Result<String, String> {
+    fn expand(&self, line: &str) -> Result<String, Refusal> {
         let (mut expanded, mut rest) = (String::new(), line);
         while let Some((before, after)) =
             rest.split_once('$').filter(|(before, _)| !before.contains(['#', '!']))
         {
             let (name, default, after) = match after.strip_prefix('{') {
                 Some(braced) => {
-                    let (inner, after) = braced.split_once('}').ok_or("`${` is not closed")?;
+                    let (inner, after) =
+                        braced.split_once('}').ok_or_else(|| Refusal("`${` is not closed".into()))?;
                     inner
                         .split_once('-')
                         .map_or((inner, None, after), |(name, default)| (name, Some(default), after))
@@ -82,7 +87,7 @@ impl Preprocessor<'_> {
             };
             let value = self.variables.get(&name.to_ascii_uppercase()).map(String::as_str).or(default);
             expanded += before;
-            expanded += value.ok_or_else(|| format!("the variable {name} is not set"))?;
+            expanded += value.ok_or_else(|| Refusal(format!("the variable {name} is not set")))?;
             rest = after;
         }
         Ok(expanded + rest)
@@ -104,7 +109,7 @@ mod tests {
         write(&folder.path().join("bad"), "\n${unset}");
         let mut preprocessor = Preprocessor { folder: folder.path(), variables: BTreeMap::new() };
         assert_eq!(preprocessor.lines("main", 0).unwrap(), ["A 5 # $unset", "C x5y", "@XCTYPE PBE"]);
-        assert_eq!(preprocessor.lines("loop", 0).unwrap_err(), "loop includes itself");
-        assert_eq!(preprocessor.lines("bad", 0).unwrap_err(), "bad, line 2: the variable unset is not set");
+        assert_eq!(preprocessor.lines("loop", 0).unwrap_err().0, "loop includes itself");
+        assert_eq!(preprocessor.lines("bad", 0).unwrap_err().0, "bad, line 2: the variable unset is not set");
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::frames::Layout;
 use super::input::Section;
+use crate::applications::Refusal;
 
 /// The files that grow with each step: their print key below `MOTION`, the middle of their name, and their ending.
 const OUTPUTS: [(&str, &str, &str); 6] = [
@@ -25,31 +26,37 @@ pub struct Run {
 
 impl Run {
     /// An error says why the run might not resume, and what to change.
-    pub fn new(input: Section) -> Result<Self, String> {
+    pub fn new(input: Section) -> Result<Self, Refusal> {
         let kind = match input.word("GLOBAL/RUN_TYPE").as_deref().unwrap_or("ENERGY_FORCE") {
             "MD" | "MOLECULAR_DYNAMICS" => "MD",
             "GEO_OPT" | "GEOMETRY_OPTIMIZATION" => "GEO_OPT",
             "CELL_OPT" => "CELL_OPT",
             other => {
-                return Err(format!(
+                return Err(Refusal(format!(
                     "relume resumes the RUN_TYPEs MD, GEO_OPT and CELL_OPT, and not {other}; to have it begin again \
                      after a failure, give --max-restarts in place of --format"
-                ));
+                )));
             }
         };
         let has = |path: &str, value: &str| input.word(path).as_deref() == Some(value);
         if input.section("MOTION/PRINT/RESTART").is_some_and(Section::is_off) {
-            return Err(
+            return Err(Refusal(
                 "it writes no restart file; change `&RESTART OFF` in &MOTION &PRINT to `&RESTART ON`".into(),
-            );
+            ));
         } else if input.switch("MOTION/PRINT/RESTART/SPLIT_RESTART_FILE") == Some(true) {
-            return Err("relume cannot check a split restart file; remove SPLIT_RESTART_FILE".into());
+            return Err(Refusal(
+                "relume cannot check a split restart file; remove SPLIT_RESTART_FILE".into(),
+            ));
         } else if kind == "MD" && has("MOTION/MD/ENSEMBLE", "REFTRAJ") {
-            return Err("ENSEMBLE REFTRAJ does not go on from a restart file; run it without --format".into());
+            return Err(Refusal(
+                "ENSEMBLE REFTRAJ does not go on from a restart file; run it without --format".into(),
+            ));
         } else if kind == "CELL_OPT"
             && (has("MOTION/CELL_OPT/TYPE", "MD") || has("MOTION/CELL_OPT/TYPE", "GEO_OPT"))
         {
-            return Err("relume cannot resume a nested CELL_OPT; give it `TYPE DIRECT_CELL_OPT`".into());
+            return Err(Refusal(
+                "relume cannot resume a nested CELL_OPT; give it `TYPE DIRECT_CELL_OPT`".into(),
+            ));
         }
         let project = input.section("GLOBAL").and_then(|global| global.value(&["PROJECT", "PROJECT_NAME"]));
         let mut run =
@@ -61,7 +68,7 @@ impl Run {
         Ok(run)
     }
 
-    fn output(&self, key: &str, middle: &str, ending: &str) -> Result<Option<(String, Layout)>, String> {
+    fn output(&self, key: &str, middle: &str, ending: &str) -> Result<Option<(String, Layout)>, Refusal> {
         let format = self.input.word(&format!("{key}/FORMAT"));
         let (ending, layout) = match format.as_deref().unwrap_or("XMOL") {
             _ if self.input.section(key).is_some_and(Section::is_off) => return Ok(None),
@@ -74,10 +81,10 @@ impl Run {
                 ("dcd", Layout::Dcd { stride: self.stride(key).unwrap_or(1) })
             }
             other => {
-                return Err(format!(
+                return Err(Refusal(format!(
                     "relume cannot tell the steps of the frames in {key} with FORMAT {other}, so some would be written \
                      twice; give it `FORMAT XYZ`, or DCD without ADD_LAST"
-                ));
+                )));
             }
         };
         Ok(Some((self.file_name(key, middle, ending), layout)))
@@ -166,7 +173,7 @@ impl Run {
 mod tests {
     use super::*;
 
-    fn run(run_type: &str, motion: &str) -> Result<Run, String> {
+    fn run(run_type: &str, motion: &str) -> Result<Run, Refusal> {
         let text =
             format!("&GLOBAL;PROJECT p;RUN_TYPE {run_type};WALLTIME 0:01:30;&END;&MOTION;{motion};&END");
         Run::new(Section::parse(text.split(';').map(String::from).collect())?)
@@ -195,7 +202,7 @@ mod tests {
             ("MD", "&PRINT;&TRAJECTORY;FORMAT ATOMIC;&END;&END", "`FORMAT XYZ`"),
             ("CELL_OPT", "&CELL_OPT;TYPE GEO_OPT;&END", "`TYPE DIRECT_CELL_OPT`"),
         ] {
-            assert!(run(run_type, motion).err().unwrap().contains(edit), "{motion}");
+            assert!(run(run_type, motion).err().unwrap().0.contains(edit), "{motion}");
         }
     }
 }

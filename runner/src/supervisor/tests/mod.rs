@@ -409,6 +409,18 @@ fn a_migration_whose_save_or_copy_fails_leaves_the_job_running() {
 }
 
 #[test]
+fn a_migration_saves_once_more_if_the_job_overwrites_what_is_being_copied() {
+    let mut run = Run::submitted(SAVES, None);
+    run.order(ActionKind::Migrate, Some(10_000), 1);
+    for expected in ["request confirm request", "confirm action:failed"] {
+        run.feed(Input::Checkpointed);
+        let changed = CopyError::Store(relume_store::StoreError::Changed("s.5".into()).into());
+        run.feed(Input::Confirmed(run.supervisor.confirmations, Err(changed)));
+        assert_eq!(run.story(), expected);
+    }
+}
+
+#[test]
 fn a_job_that_stopped_to_move_and_cannot_is_resumed_here_at_no_cost_to_its_budget() {
     let mut run =
         Run::submitted("max_restarts = 0\n[checkpoint]\nrequest = { signal = 'TERM', stops = true }", None);

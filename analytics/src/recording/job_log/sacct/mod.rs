@@ -50,7 +50,7 @@ pub fn read(path: &Path, user: &mut dyn FnMut(&str) -> u64) -> Result<JobLog, Re
                 log.jobs.push(job);
             }
             Ok(Entry::Other) => {}
-            Err(problem) => log.skipped.extend(
+            Err(RowFault(problem)) => log.skipped.extend(
                 (first_line..).take(length).map(|line| SkippedLine { line, problem: problem.clone() }),
             ),
         }
@@ -68,8 +68,10 @@ pub fn read(path: &Path, user: &mut dyn FnMut(&str) -> u64) -> Result<JobLog, Re
     Ok(log)
 }
 
-/// An entry, or what is wrong with its text.
-type Outcome = Result<Entry, String>;
+/// What is wrong with a row, whose place in the file its reader does not know.
+struct RowFault(String);
+
+type Outcome = Result<Entry, RowFault>;
 
 struct Reader<'a> {
     header: &'a Header,
@@ -122,7 +124,7 @@ impl Reader<'_> {
             if begins_row && self.entry(line, !ends_in_name).is_ok() {
                 let problem =
                     "it may be a row that is cut short, or part of a job's name that imitates a row";
-                return ends_in_name.then(|| (Err(problem.into()), length));
+                return ends_in_name.then(|| (Err(RowFault(problem.into())), length));
             } else if joined.is_ok() {
                 return Some((joined, length));
             } else if begins_row {
@@ -177,7 +179,7 @@ impl Reader<'_> {
                 Err(other) => first_problem.get_or_insert(other.to_string()),
             };
         }
-        Err(first_problem.unwrap_or_default())
+        Err(RowFault(first_problem.unwrap_or_default()))
     }
 
     fn read_cells(

@@ -1,0 +1,68 @@
+//! What a controller takes over from the journal and from its predecessor.
+
+use super::*;
+
+#[test]
+fn replaying_the_journal_rebuilds_state_and_starts_nothing() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    site.endure(Harm::Stalled, 1);
+    let before = site.controller.cluster.jobs.clone();
+    site.orders.clear();
+    site.fail_over();
+    assert_eq!(site.controller.cluster.jobs, before);
+    assert_eq!(site.endure(Harm::Stalled, 20), "");
+    assert!(site.orders.is_empty());
+    assert_eq!(site.endure(Harm::Stalled, 10), "failed restart:hang");
+}
+
+#[test]
+fn a_decision_of_an_older_term_counts_for_nothing() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    site.show(Harm::Stalled);
+    let elected = EventKind::ControllerElected { term: 2, collector: "other".into() };
+    let rival = Origin::new("controller", 9).stamp(Event { time: site.now.time, what: elected, about: None });
+    site.in_flight.insert(0, rival);
+    assert_eq!(site.read_back(), "");
+    assert!(site.orders.is_empty() && !site.controller.is_leading());
+    assert!(site.controller.cluster.jobs.values().all(|job| job.actions.is_empty()));
+}
+
+#[test]
+fn a_request_from_before_the_term_is_answered_and_not_carried_out() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    site.feed(Input::Leadership(false));
+    assert_eq!(site.ask(act("j", ActionKind::Restart)), "");
+    assert_eq!(site.fail_over(), "withheld:expired");
+    assert!(site.orders.is_empty());
+}
+
+#[test]
+fn a_journal_without_terms_is_taken_whole_and_its_runner_is_asked_for_nothing() {
+    let lines = r#"
+        {"event": "node_joined", "node": "n1", "origin": "collector/1", "sequence": 1}
+        {"event": "node_joined", "node": "n1", "origin": "collector/2", "sequence": 1}
+        {"event": "attempt_started", "node": "n1", "pid": 7, "checkpoint": null, "job": "j", "job_id": "u1-1", "attempt": 1,
+         "allows": {"actions": true, "restart": true, "resume": true, "checkpoint": true}, "origin": "u1-1/1", "sequence": 1}"#;
+    let mut cluster = ClusterState::default();
+    for entry in serde_json::Deserializer::from_str(
+        &lines.replace(r#"{"event""#, r#"{"time": "2026-01-01T00:00:00Z", "event""#),
+    )
+    .into_iter()
+    {
+        assert_eq!(cluster.apply(&entry.unwrap()), Ok(()));
+    }
+    let admission = Admission { cluster: &cluster, encrypt: &|_, _| String::new(), allow_root_jobs: false };
+    let (_, cause) =
+        admission.admit(&Caller::OPERATOR, ApiRequest::Cancel { job: "j".into() }, 1).unwrap_err();
+    assert!(cause.contains("earlier relume") && cluster.jobs.values().all(|job| job.is_running()));
+}
+
+#[test]
+fn a_controller_that_is_cut_off_stops_speaking_for_the_site() {
+    let mut site = Site::new(Mode::Auto, ALL);
+    site.feed(Input::Leadership(false));
+    assert!(site.controller.speaks_for_site(site.now));
+    site.host("n1").is_heard = false;
+    site.pass(5);
+    assert!(!site.controller.speaks_for_site(site.now));
+}
