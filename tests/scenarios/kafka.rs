@@ -120,7 +120,10 @@ fn killing_the_agent_and_the_collector_restarts_no_job_and_loses_no_event() {
     // With an empty state folder, the journal comes from Kafka alone.
     (cluster.collector, cluster.api) = start_collector(&scene, "second-collector");
     cluster.agent = start_agent(&scene);
-    wait_for(|| cluster.api.metric(&["relume_jobs", "running"]));
+    // The job saves so often that every look at it may find a save under way.
+    wait_for(|| {
+        ["running", "saving"].into_iter().find_map(|state| cluster.api.metric(&["relume_jobs", state]))
+    });
     scene.write("go", "");
     assert_eq!(run.status(), Some(0));
     scene.events().assert_untroubled();
