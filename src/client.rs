@@ -9,6 +9,7 @@ use relume_collector::https;
 use relume_protocol::config::Config;
 use relume_protocol::event::json_line;
 use reqwest::Method;
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -73,9 +74,13 @@ impl Client {
     fn call<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<T> {
         let mut failures = Vec::new();
         for base in &self.bases {
-            let mut request = self.http.request(method.clone(), format!("{base}/api/v1/{path}"));
+            // The client's own timeout would start anew with each read of the answer.
+            let mut request =
+                self.http.request(method.clone(), format!("{base}/api/v1/{path}")).timeout(PATIENCE);
             if let Some(token) = &self.token {
-                request = request.bearer_auth(token);
+                // It replaces the header that a user's name in the URL has made.
+                request = request
+                    .headers(HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse()?)]));
             }
             let error = match request.body(body.clone()).send() {
                 Ok(response) => return read(base, response),

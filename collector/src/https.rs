@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use reqwest::Certificate;
 use reqwest::blocking::Client;
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::{self, PemObject};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
     #[error("cannot read the certificates in {path:?}: {cause}")]
-    Trust { path: PathBuf, cause: Box<dyn Error + Send + Sync> },
+    Trust { path: PathBuf, cause: pem::Error },
     #[error("cannot make an HTTP client: {}", cause_of(.0))]
     Setup(#[from] reqwest::Error),
 }
@@ -24,13 +27,16 @@ pub fn client(urls: &[String], ca_file: Option<&Path>, patience: Duration) -> Re
         // A site's proxy leads out of the cluster, and should not see a token.
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
+        .user_agent(concat!("relume/", env!("CARGO_PKG_VERSION")))
         .timeout(patience)
         .connect_timeout(CONNECT_WITHIN)
         .tls_built_in_root_certs(needs_tls && ca_file.is_none());
     if needs_tls && let Some(path) = ca_file {
-        let read = || Ok(Certificate::from_pem_bundle(&std::fs::read(path)?)?);
-        for root in read().map_err(|cause| ClientError::Trust { path: path.to_owned(), cause })? {
-            client = client.add_root_certificate(root);
+        let found: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+        let roots = found.map_err(|cause| ClientError::Trust { path: path.to_owned(), cause })?;
+        // A site's bundle may hold certificates that rustls cannot read.
+        for root in roots.into_iter().filter(|root| RootCertStore::empty().add(root.clone()).is_ok()) {
+            client = client.add_root_certificate(Certificate::from_der(&root)?);
         }
     }
     Ok(client.build()?)

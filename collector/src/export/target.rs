@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use reqwest::Url;
+use axum::http::Uri;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::blocking::Client;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
@@ -17,7 +18,6 @@ pub struct Target {
     pub name: &'static str,
     /// Without a user and a password, for messages.
     pub url: String,
-    with_user: Url,
     headers: HeaderMap,
     http: Client,
     is_failing: AtomicBool,
@@ -38,26 +38,33 @@ impl Target {
         patience: Duration,
     ) -> Result<Self, ExportError> {
         relume_protocol::config::parse_url(&url).map_err(ExportError::Url)?;
-        let with_user =
-            Url::parse(&url).map_err(|cause| ExportError::Url(format!("a URL is wrong: {cause}")))?;
-        let mut shown = with_user.clone();
-        let _ = (shown.set_password(None), shown.set_username(""));
+        let uri: Uri = url.parse().map_err(|cause| ExportError::Url(format!("a URL is wrong: {cause}")))?;
+        let user = uri.authority().and_then(|it| it.as_str().rsplit_once('@')).map(|(user, _)| user);
+        // The password goes as it is written, and reqwest would decode its percent signs.
+        let basic = user.map(|user| {
+            let (name, password) = user.split_once(':').unwrap_or((user, ""));
+            (
+                "authorization".to_owned(),
+                format!("Basic {}", BASE64_STANDARD.encode(format!("{name}:{password}"))),
+            )
+        });
+        let has_authorization = headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
+        let headers = headers.iter().chain(if has_authorization { &None } else { &basic });
         let header = |(name, value): &(String, String)| {
             let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
             pair.ok_or_else(|| ExportError::Header(name.clone()))
         };
         Ok(Self {
             name,
-            headers: headers.iter().map(header).collect::<Result<_, _>>()?,
+            headers: headers.map(header).collect::<Result<_, _>>()?,
             http: https::client(std::slice::from_ref(&url), ca_file, patience)?,
-            url: shown.into(),
-            with_user,
+            url: user.map_or(url.clone(), |user| url.replacen(&format!("{user}@"), "", 1)),
             is_failing: AtomicBool::new(false),
         })
     }
 
     pub fn post(&self, body: &[u8]) -> Result<(), Failure> {
-        let request = self.http.post(self.with_user.clone()).headers(self.headers.clone());
+        let request = self.http.post(&self.url).headers(self.headers.clone());
         match request.body(body.to_vec()).send().map(|response| response.status()) {
             Ok(status) if status.is_success() => Ok(()),
             Ok(status) => Err(Failure {
@@ -77,5 +84,21 @@ impl Target {
             tracing::warn!("cannot send to {}: {}", self.url, failure.cause);
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_urls_password_is_sent_as_it_is_written_unless_a_token_is_given() {
+        let token = [("Authorization".to_owned(), "Bearer t".to_owned())];
+        for (headers, expected) in [(&[][..], "Basic bWU6YSU0MQ=="), (&token, "Bearer t")] {
+            let url = "http://me:a%41@127.0.0.1:1/x".into();
+            let target = Target::new("test", url, headers, None, Duration::ZERO).unwrap();
+            assert_eq!(Vec::from_iter(target.headers.values()), [expected]);
+            assert_eq!(target.url, "http://127.0.0.1:1/x");
+        }
     }
 }

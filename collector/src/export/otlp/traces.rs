@@ -120,9 +120,12 @@ pub fn of(incident: &Incident) -> Vec<SpanData> {
                 since = it.time;
             } else if let EventKind::ActionFinished { action, outcome } = &it.what {
                 whole.attributes.push(text("relume.outcome", outcome));
-                if *outcome == Outcome::Failed {
-                    whole.status = Status::error(relume_protocol::text::Plain(&action.detail).to_string());
-                }
+                whole.status = match outcome {
+                    Outcome::Failed => {
+                        Status::error(relume_protocol::text::Plain(&action.detail).to_string())
+                    }
+                    _ => Status::Unset,
+                };
             } else {
                 continue;
             }
