@@ -17,6 +17,11 @@ use super::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
 /// Gives `each` every sample once, with one segment in memory at a time: first those that came live, in the order in
 /// which the collector had them, and then those that came late.
 pub fn replay(folder: &Path, mut each: impl FnMut(Arc<Sample>)) -> Result<(), HistoryError> {
+    replay_segments(folder, &mut each)
+}
+
+/// This is not generic, so that it is compiled with this crate's optimisation and not with the caller's.
+fn replay_segments(folder: &Path, each: &mut dyn FnMut(Arc<Sample>)) -> Result<(), HistoryError> {
     // A collector that crashed before its commit has written some samples again.
     let mut seen: HashMap<NodeName, Seen> = HashMap::new();
     let mut latest: HashMap<NodeName, Arc<Sample>> = HashMap::new();
