@@ -1,5 +1,6 @@
 //! Reading a command that may have launchers and wrappers before its program.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,20 @@ pub fn program_name(word: &str) -> &str {
 pub fn signal_target(wrappers: &[String]) -> Target {
     let is_launcher = |word: &String| LAUNCHERS.iter().any(|name| program_name(word).starts_with(name));
     if wrappers.iter().any(is_launcher) { Target::Ranks } else { Target::Command }
+}
+
+/// The variables of a program that has these words before it, as in `env A=1` or `mpirun -x A=1`.
+pub fn environment_after(
+    wrappers: &[String],
+    inherited: &BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
+    let mut variables = inherited.clone();
+    for (name, value) in wrappers.iter().filter_map(|word| word.split_once('=')) {
+        if !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            variables.insert(name.into(), value.into());
+        }
+    }
+    variables
 }
 
 /// Refuses a command that does not run just one program, in the job's own folder. The program is `command[at]`.
@@ -73,6 +88,16 @@ pub fn quote_for_shell(word: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wrapper_sets_variables_and_its_flags_do_not() {
+        let variables = |pairs: &[(&str, &str)]| pairs.iter().map(|&(a, b)| (a.into(), b.into())).collect();
+        let wrappers = ["env", "A=new=1", "mpirun", "--np=2", "-x", "C="].map(String::from);
+        assert_eq!(
+            environment_after(&wrappers, &variables(&[("A", "old"), ("B", "kept")])),
+            variables(&[("A", "new=1"), ("B", "kept"), ("C", "")])
+        );
+    }
 
     #[test]
     fn a_launcher_that_changes_the_folder_is_refused() {

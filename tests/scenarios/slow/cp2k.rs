@@ -94,19 +94,38 @@ fn killed_dynamics_end_at_the_last_step_with_each_frame_once() {
 
 #[test]
 #[ignore = "needs CP2K: run tests/services/slow.sh"]
-fn a_request_stops_it_and_a_torn_restart_file_gives_way_to_its_backup() {
+fn a_torn_restart_file_gives_way_to_its_backup() {
     let scene = dynamics("");
     let command = "mpirun -np 2 cp2k.popt job.inp";
     let mut run = scene.run_auto(command);
-    scene.event("checkpoint_completed", 1);
-    scene.stdout("restart job --wait");
-    assert_eq!(scene.event("attempt_ended", 1)["exit_code"], 0);
+    scene.event("checkpoint_completed", 2);
     scene.stdout("cancel job");
     run.status();
     scene.shell("test -e job-1.restart.bak-1; truncate -s -20 job-1.restart");
     assert_eq!(scene.run_auto(command).status(), Some(0));
     assert_eq!(scene.events().field("resume_checked", "verdict"), ["resumed"]);
     assert_same_dynamics(&scene);
+}
+
+/// CP2K looks for a request only every 20 s, so this run has no end of its own.
+#[test]
+#[ignore = "needs CP2K: run tests/services/slow.sh"]
+fn a_request_makes_it_save_and_stop() {
+    let motion =
+        "&MD;STEPS 100000000;TIMESTEP 2;TEMPERATURE 40;&END;&PRINT;&RESTART;&EACH;MD 500;&END;&END;&END";
+    let scene = input("RUN_TYPE MD", motion, ARGON);
+    let mut run = scene.run_auto("mpirun -np 2 cp2k.popt job.inp");
+    scene.event("checkpoint_completed", 1);
+    scene.stdout("restart job --wait");
+    let stopped = scene.event("attempt_ended", 1);
+    assert_eq!(stopped["exit_code"], 0);
+    assert_eq!(scene.event("resume_checked", 1)["verdict"], "resumed");
+    let next = stopped["step"].as_u64().unwrap() + 10;
+    let steps = || frames(&scene, "job-pos-1.xyz").into_iter().map(|frame| frame.0);
+    wait_for(|| steps().find(|&step| step == next));
+    scene.stdout("cancel job");
+    run.status();
+    assert!(steps().take_while(|&step| step < next).eq(0..next));
 }
 
 #[test]

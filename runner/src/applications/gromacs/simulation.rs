@@ -12,7 +12,7 @@ use super::log::{self, Ending, Parameters};
 use super::mdrun::{Mdrun, Resume};
 use super::saves;
 use crate::applications::adapter::Refusal;
-use crate::applications::command_line::{check_launch, program_name};
+use crate::applications::command_line::{check_launch, environment_after, program_name};
 use crate::applications::{probe, record};
 use crate::checkpoint::formats::gromacs::Saved;
 
@@ -63,10 +63,10 @@ impl Simulation {
             ));
         }
         Ok(Self {
+            environment: environment_after(&mdrun.words[..mdrun.program_at], environment),
             mdrun,
             job_folder: job_folder.to_owned(),
             start_folder: start_folder.to_owned(),
-            environment: environment.clone(),
             number,
             dumped: OnceLock::new(),
         })

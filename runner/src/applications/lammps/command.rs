@@ -14,6 +14,8 @@ const MOST_WRAPPER_BYTES: u64 = 64 << 10;
 pub struct CommandLine {
     /// The launcher, the program, and the options that are not among the other fields.
     pub words: Vec<String>,
+    /// Where the program stands among `words`.
+    pub program_at: usize,
     pub input: Option<String>,
     pub log: Option<String>,
     pub screen: Option<String>,
@@ -45,7 +47,7 @@ impl CommandLine {
         let changes_folder =
             |word: &&String| FOLDER_FLAGS.contains(&word.split('=').next().unwrap_or_default());
         let unsupported = launcher.iter().find(changes_folder).cloned();
-        let mut line = Self { words: launcher.to_vec(), unsupported, ..Self::default() };
+        let mut line = Self { words: launcher.to_vec(), program_at: at, unsupported, ..Self::default() };
         while let [flag, rest @ ..] = options {
             // A variable's first value may be negative.
             let least = if matches!(flag.as_str(), "-v" | "-var") { 2 } else { 0 };

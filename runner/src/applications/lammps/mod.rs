@@ -33,6 +33,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use relume_protocol::job_file::Format;
 
 use super::adapter::{Adapted, Application, Invocation, Refusal};
+use super::command_line::environment_after;
 use command::CommandLine;
 use derived_job::DerivedJob;
 use plan::Plan;
@@ -121,7 +122,8 @@ fn adapt(invocation: &Invocation) -> Result<Adapted, Refusal> {
         }
     };
 
-    let variables = Variables::new(&line.variables, invocation.environment);
+    let environment = environment_after(&line.words[..line.program_at], invocation.environment);
+    let variables = Variables::new(&line.variables, &environment);
     let mut identity = written.command.clone();
     identity.extend(line.input.is_none().then(|| input.text.clone()));
     let identity = identity.join("\0");

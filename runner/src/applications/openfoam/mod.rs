@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use relume_protocol::job_file::{Defaults, Format, Job, Request, RequestBy};
 
 use super::adapter::{Adapted, Adapter, Application, Invocation, Launch, Refusal};
-use super::command_line::{check_launch, program_name, signal_target};
+use super::command_line::{check_launch, environment_after, program_name, signal_target};
 use super::{probe, record};
 use crate::checkpoint::formats::openfoam::{Contents, contents, rank_prefix, time_folders, time_of};
 use control::ControlDict;
@@ -72,8 +72,8 @@ fn adapt(invocation: &Invocation) -> Result<Adapted, Refusal> {
         .or(control.word(&format!("OptimisationSwitches/{STOP_SWITCH}")))
         .map(|number| number.parse().unwrap_or(-1));
     let takes_switches = || {
-        let help =
-            probe::first_output(&[&command[at], "-help-full"], invocation.folder, invocation.environment);
+        let environment = environment_after(&command[..at], invocation.environment);
+        let help = probe::first_output(&[&command[at], "-help-full"], invocation.folder, &environment);
         help.is_some_and(|help| help.contains("-opt-switch"))
     };
     let has_request = written.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.request.is_some());
