@@ -302,13 +302,20 @@ impl ActionTracker {
             {
                 self.stop_tracking(job)
             }
-            // The runner has its own deadline for seeing the job resume.
-            EventKind::AttemptStarted { .. }
-                if open.is_some_and(|it| {
-                    it.action.is_restart_in_place() && it.about.attempt < about.attempt
-                }) =>
-            {
-                self.stop_tracking(job)
+            // The runner has its own deadline for seeing the job resume, if it is this restart that it has carried out.
+            EventKind::AttemptStarted { .. } => {
+                if let Some(open) = open
+                    && open.action.is_restart_in_place()
+                    && open.about.attempt < about.attempt
+                {
+                    let resuming = context.cluster.jobs.get(job).and_then(|job| job.resuming.as_ref());
+                    if resuming.is_none_or(|action| action.id != open.action.id) {
+                        let why = "another attempt began first";
+                        let finished = EventKind::finished(open.action.clone(), Outcome::Cancelled, why);
+                        context.record(finished, Some(&open.about));
+                    }
+                    self.stop_tracking(job);
+                }
             }
             EventKind::JobRequeued { .. } => {
                 self.stop_tracking(job);

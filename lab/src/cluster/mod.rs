@@ -280,6 +280,16 @@ mod tests {
         }
     }
 
+    /// In the first two, another attempt overtakes a restart. In the last, a TERM comes while Slurm does not answer.
+    #[test]
+    fn the_promises_hold_in_rare_races() {
+        let mut tally = Tally::default();
+        for seed in [4699, 5090, 7310] {
+            run(seed, None, &mut tally);
+        }
+        assert_eq!(tally.broken, []);
+    }
+
     #[test]
     fn without_the_fence_or_the_deduplication_they_do_not() {
         for (sabotage, promise) in [(Sabotage::Fence, "one owner"), (Sabotage::Deduplication, "at most once")]

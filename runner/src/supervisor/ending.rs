@@ -37,7 +37,10 @@ impl Supervisor {
         match self.settings.place {
             // The runner must go, as when its node shuts down, and the job is to go on elsewhere.
             Place::Site(_) => self.evicted(now),
-            Place::Slurm(_) if signal == libc::SIGTERM => self.effects.push(Effect::AskAboutTerm),
+            Place::Slurm(_) if signal == libc::SIGTERM => {
+                self.allocation.is_asking_about_term = true;
+                self.effects.push(Effect::AskAboutTerm);
+            }
             Place::Slurm(_) | Place::Local => self.signalled(now, signal, reached_job),
         }
     }

@@ -518,6 +518,10 @@ impl Supervisor {
     }
 
     fn spawn(&mut self) {
+        if self.allocation.is_asking_about_term {
+            self.stage = Stage::Waiting { until: self.now + requeue::RETRY_AFTER };
+            return;
+        }
         self.stage = Stage::Starting;
         self.attempt_number += 1;
         self.effects.push(Effect::Spawn { resume: self.resume.as_ref().map(|resume| resume.path.clone()) });

@@ -18,7 +18,7 @@ pub const REQUEUED_STATUS: u8 = 75;
 const MARGIN: Duration = Duration::from_secs(120);
 /// For a save that has never been timed, unless that is over a quarter of the limit.
 const UNMEASURED_SAVE: Duration = Duration::from_secs(900);
-const RETRY_AFTER: Duration = Duration::from_secs(2);
+pub const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// What Slurm has said of the time limit is acted on for this long.
 const ANSWER_HOLDS: Duration = Duration::from_secs(3);
 
@@ -30,6 +30,8 @@ pub struct AllocationState {
     consulted_at: Duration,
     /// An [`Effect::ConsultSlurm`] has not been answered.
     is_consulting: bool,
+    /// A TERM has come, and Slurm has not yet said what it means.
+    pub is_asking_about_term: bool,
     /// Set once Slurm's TERM has come.
     pub halfway_to_kill: Option<Duration>,
     /// That TERM is passed on when the save that is awaited is over.

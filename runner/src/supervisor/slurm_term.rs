@@ -3,6 +3,7 @@
 //! Invariants:
 //! - relume sends no TERM to a process that has had Slurm's, and one at most to any other.
 //! - A job that Slurm's TERM has not reached is first asked to save, unless it is being cancelled.
+//! - No attempt begins between a TERM and Slurm's answer about it.
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub enum Reached {
 
 impl Supervisor {
     pub(super) fn terminated(&mut self, now: Duration, reached: Reached, kill_wait: Duration) {
+        self.allocation.is_asking_about_term = false;
         let is_slurms = !matches!(self.allocation.fate, None | Some(Fate::Runs(_) | Fate::Suspended));
         if !is_slurms {
             return self.signalled(now, libc::SIGTERM, reached == Reached::Everyone);
