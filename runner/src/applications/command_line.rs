@@ -24,16 +24,23 @@ pub fn signal_target(wrappers: &[String]) -> Target {
     if wrappers.iter().any(is_launcher) { Target::Ranks } else { Target::Command }
 }
 
+/// The name and the value of `NAME=VALUE`.
+pub fn assignment(word: &str) -> Option<(&str, &str)> {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    word.split_once('=').filter(|(name, _)| is_name(name))
+}
+
 /// The variables of a program that has these words before it, as in `env A=1` or `mpirun -x A=1`.
 pub fn environment_after(
     wrappers: &[String],
     inherited: &BTreeMap<String, String>,
 ) -> BTreeMap<String, String> {
     let mut variables = inherited.clone();
-    for (name, value) in wrappers.iter().filter_map(|word| word.split_once('=')) {
-        if !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            variables.insert(name.into(), value.into());
-        }
+    for (name, value) in wrappers.iter().filter_map(|word| assignment(word)) {
+        variables.insert(name.into(), value.into());
     }
     variables
 }

@@ -14,7 +14,7 @@ use super::mdrun::Mdrun;
 use super::shell::{self, Pipeline};
 use super::simulation::Simulation;
 use crate::applications::adapter::{Adapter, Invocation, Launch, Refusal};
-use crate::applications::command_line::{find_program, program_name, quote_for_shell};
+use crate::applications::command_line::{assignment, find_program, program_name, quote_for_shell};
 use crate::applications::record;
 
 /// The derived script is one argument of a command, and must stay below the 128 KiB that Linux allows for one.
@@ -130,7 +130,7 @@ impl ShellState {
     }
 
     fn assign(&mut self, word: &str) {
-        let Some((name, value)) = shell::assignment(word) else { return };
+        let Some((name, value)) = assignment(word) else { return };
         match self.one_field(value) {
             Some(value) => self.variables.insert(name.to_owned(), value),
             None => self.variables.remove(name),
@@ -172,7 +172,7 @@ impl ShellState {
             ["unset", names @ ..] => self.variables.retain(|name, _| !names.contains(&name.as_str())),
             [name, ..] if SETTINGS.contains(name) => {}
             ["export", ..] => words.iter().for_each(|word| self.assign(word)),
-            _ if words.iter().all(|word| shell::assignment(word).is_some()) => {
+            _ if words.iter().all(|word| assignment(word).is_some()) => {
                 words.iter().for_each(|word| self.assign(word));
             }
             _ => return Ok(false),
@@ -185,9 +185,9 @@ impl ShellState {
     fn arguments(&self, pipeline: &Pipeline) -> (Vec<String>, Vec<String>, bool) {
         let (mut values, mut spelled, mut is_known) = (Vec::<String>::new(), Vec::new(), true);
         for &word in &pipeline.words {
-            let fields = shell::expand(word, &self.variables, shell::assignment(word).is_none());
+            let fields = shell::expand(word, &self.variables, assignment(word).is_none());
             let follows_sizing_flag = values.last().is_some_and(|flag| SIZING_FLAGS.contains(&flag.as_str()));
-            is_known &= fields.is_some() || follows_sizing_flag || shell::assignment(word).is_some();
+            is_known &= fields.is_some() || follows_sizing_flag || assignment(word).is_some();
             let fields = fields.unwrap_or_else(|| vec![word.to_owned()]);
             match fields.as_slice() {
                 [_] => spelled.push(word.to_owned()),

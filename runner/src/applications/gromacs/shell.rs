@@ -99,15 +99,6 @@ pub fn pipelines(text: &str) -> Result<Vec<Pipeline<'_>>, Unsupported> {
     Ok(all)
 }
 
-/// The name and the value of `NAME=VALUE`.
-pub fn assignment(word: &str) -> Option<(&str, &str)> {
-    let is_name = |name: &str| {
-        name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
-    word.split_once('=').filter(|(name, _)| is_name(name))
-}
-
 /// The fields that a word becomes. `None` if only a running shell could tell, or a variable is not in `variables`.
 pub fn expand(word: &str, variables: &BTreeMap<String, String>, splits: bool) -> Option<Vec<String>> {
     let mut fields: Vec<Option<String>> = vec![None];
