@@ -30,7 +30,7 @@ pub fn start(state: &Path) -> anyhow::Result<ExitCode> {
     let begin = output.metadata()?.len();
     let mut args: Vec<OsString> = std::env::args_os().skip(1).collect();
     args.insert(1, "--detached".into());
-    // A terminal or a pipe would tie the job to this session.
+    // A terminal or a pipe would tie the job to the user's login.
     let is_file = |stat: Stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
     let input =
         if rustix::fs::fstat(std::io::stdin()).is_ok_and(is_file) { Stdio::inherit() } else { Stdio::null() };

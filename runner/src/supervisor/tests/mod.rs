@@ -2,10 +2,11 @@ mod requeue;
 mod resuming;
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
-use relume_protocol::event::{ActionKind, Actor, Trigger};
+use relume_protocol::event::{ActionKind, Actor, Cadence, ResumeVerdict, Trigger};
 use relume_protocol::job_file::JobFile;
 
 use super::*;
+use crate::checkpoint::Choice;
 
 const SAVES: &str = "[checkpoint]\npath = 's.*'\nrequest = { signal = 'USR1' }\n";
 
