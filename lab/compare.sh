@@ -2,7 +2,7 @@
 # Runs relume beside its peers and prints each figure with its ratio. docs/performance.md gives the method.
 # It needs root or sudo, Debian's packages, and an otherwise idle machine.
 #
-#   lab/compare.sh [agent] [collector] [latency] [diagnose]
+#   lab/compare.sh [agent] [collector] [cores] [controller] [restart] [latency] [diagnose]
 set -euo pipefail
 # shellcheck source=lab/measuring.sh
 . "$(dirname "$0")/measuring.sh"
@@ -101,6 +101,76 @@ collector() {
     for nodes in ${NODES:-500 5000}; do collector_of "$nodes"; done
 }
 
+# drain CPUS...: a collector on each of these lists of CPUs reads a backlog. Sets $rate, in samples a second.
+drain() {
+    local nodes=${BACKLOG_NODES:-4000} ports=() cpus count=0 first=0 began=0
+    new_site
+    relume-bench pile "$recordings" "$nodes" site/relume.toml > /dev/null
+    for cpus in "$@"; do
+        ports+=($((9470 + ${#ports[@]})))
+        start "c${ports[-1]}" taskset -c "$cpus" relume collector --config site/relume.toml --state-dir "site/${ports[-1]}" --listen "127.0.0.1:${ports[-1]}"
+    done
+    # Between two tenths and eight, when the partitions have been shared out and none is at its end.
+    until ((count >= 48 * nodes)); do
+        sleep 0.5
+        count=$(for port in "${ports[@]}"; do { metric "127.0.0.1:$port" relume_samples_total || true; } && echo; done | awk '{ sum += $1 } END { print sum }')
+        ((first > 0 || count < 12 * nodes)) || first=$count began=$EPOCHREALTIME
+    done
+    rate=$(awk -v samples=$((count - first)) -v began="$began" -v now="$EPOCHREALTIME" 'BEGIN { printf "%.0f", samples / (now - began) }')
+    stop
+}
+
+cores() {
+    record 128
+    local rates=()
+    for layout in 0 0,1 '0 1'; do
+        # shellcheck disable=SC2086 # One word for each collector.
+        drain $layout
+        rates+=("$rate")
+    done
+    awk -v one="${rates[0]}" -v two="${rates[1]}" -v apart="${rates[2]}" 'BEGIN {
+        printf "a backlog: %d samples a second on one core; %.2f times as many on two cores, and %.2f times with two collectors\n", one, two / one, apart / one }'
+}
+
+controller() {
+    local nodes=${SITE_NODES:-20000} pid before starts wait_ms bytes most
+    new_site
+    start collector relume collector --config site/relume.toml --state-dir site/collector
+    pid=$!
+    await reaches "$api" relume_controller_term 1
+    start site relume-bench site "$nodes" $((2 * window)) site/relume.toml
+    await grep -q steady site.log
+    before=$(cpu_nanos "$pid")
+    wait $! || { cat site.log; exit 1; }
+    read -r starts wait_ms bytes most < <(tail -n 1 site.log)
+    awk -v nodes="$nodes" -v cpu=$(($(cpu_nanos "$pid") - before)) -v seconds=$((2 * window)) -v rss="$(mib "$pid" VmHWM)" -v starts="$starts" -v wait="$wait_ms" -v bytes="$bytes" -v most="$most" 'BEGIN {
+        printf "controller, %d nodes and as many jobs: %.2f cores, peak RSS %.0f MiB; %.0f jobs start in a second, after a median of %d ms\n", nodes, cpu / seconds / 1e9, rss, starts / seconds, wait
+        printf "    one agent gets at most %.3f of the commands, or %.0f bytes a second\n", most / bytes, most / seconds }'
+    echo "    $(grep -c -E '"(node_lost|action_started|finding_opened)"' collector.log || true) nodes lost, findings and actions"
+    stop
+}
+
+# A collector that has read so many finished jobs is killed, and started again.
+restart() {
+    local collector=(relume collector --config site/relume.toml --state-dir site/collector) had=0 began
+    new_site
+    for jobs in ${JOBS:-100000 1000000}; do
+        relume-bench finish "$had" "$jobs" site/relume.toml
+        had=$jobs
+        start collector "${collector[@]}"
+        until reaches "$api" relume_ready 1; do sleep 1; done
+        kill -KILL $!
+        stop
+        began=$EPOCHREALTIME
+        start collector "${collector[@]}"
+        until reaches "$api" relume_ready 1; do sleep 0.05; done
+        awk -v jobs="$jobs" -v began="$began" -v now="$EPOCHREALTIME" -v rss="$(mib $! VmHWM)" -v disk="$(du -sm site/collector | cut -f1)" 'BEGIN {
+            printf "after %d finished jobs, a collector is ready in %.1f s; peak RSS %.0f MiB, %d MiB of disk\n", jobs, now - began, rss, disk }'
+        await reaches "$api" relume_jobs_finished_total "$jobs"
+        stop
+    done
+}
+
 # Jobs that hang after each start note when their TERM comes. A finding's time is that of the sample that decided it.
 latency() {
     new_site
@@ -141,10 +211,10 @@ diagnose() {
     done
 }
 
-(($#)) || set -- agent collector latency diagnose
+(($#)) || set -- agent collector cores controller restart latency diagnose
 for part in "$@"; do
     case $part in
-        agent | collector | latency | diagnose) "$part" ;;
+        agent | collector | cores | controller | restart | latency | diagnose) "$part" ;;
         *) echo "there is no part $part" >&2 && exit 2 ;;
     esac
 done

@@ -63,6 +63,14 @@ impl Client {
         Ok(Self { http, bases, token })
     }
 
+    /// The first collector whose port is open, whatever it would answer.
+    pub fn first_listening(&self) -> Option<&str> {
+        let addresses = |base: &str| reqwest::Url::parse(base).ok()?.socket_addrs(|| None).ok();
+        let is_open =
+            |address| std::net::TcpStream::connect_timeout(&address, Duration::from_secs(5)).is_ok();
+        self.bases.iter().map(String::as_str).find(|base| addresses(base).into_iter().flatten().any(is_open))
+    }
+
     /// Keeps to the first collector that answers.
     pub fn keeping_to_one(self) -> anyhow::Result<Self> {
         let mut failure = anyhow::anyhow!("no collector is named");

@@ -71,12 +71,23 @@ impl Sampling {
     }
 }
 
+/// systemd sets this variable for every service.
+fn is_service() -> bool {
+    std::env::var_os("INVOCATION_ID").is_some()
+}
+
+/// The agent's unit is stopped before the network. Runners outlast the unit, so systemd itself tells them only after that.
+fn is_system_stopping() -> bool {
+    std::process::Command::new("systemctl")
+        .arg("is-system-running")
+        .output()
+        .is_ok_and(|answer| answer.stdout.trim_ascii() == b"stopping")
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (config, per_user) = Config::load_with_users(&args.config)?;
     let state = daemon::state_dir(args.state_dir, "agent")?;
-    // systemd sets this for every service.
-    if std::env::var_os("INVOCATION_ID").is_some() && config.launcher.is_empty() && args.sampling.slots() > 0
-    {
+    if is_service() && config.launcher.is_empty() && args.sampling.slots() > 0 {
         tracing::warn!(
             "submitted jobs stay in this service's cgroup; give its unit KillMode=process, or set `launcher`"
         );
@@ -120,6 +131,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let reload =
         || tracing::warn!("an agent reads its settings only when it starts; restart it, and jobs run on");
     let has_failed = !daemon::serve(&told, || agent.is_alive(), reload);
+    if !has_failed && is_service() && is_system_stopping() {
+        agent.vacate();
+    }
     agent.stop();
     bus.close();
     anyhow::ensure!(!has_failed, "the sampler or the bus has failed; the log above says why");

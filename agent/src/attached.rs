@@ -19,6 +19,7 @@ use relume_protocol::facts::JobFacts;
 use relume_protocol::id::JobId;
 use relume_protocol::quota::Quota;
 use relume_protocol::sample::{JobSample, Phase, ProcessKey, Sample};
+use relume_runner::running_attempt::RunningAttempt;
 use relume_runner::socket::receive;
 use rustix::net::SendFlags;
 
@@ -37,6 +38,8 @@ struct Runner {
     status: Option<(JobSample, Instant)>,
     facts: JobFacts,
     tasks: Vec<ProcessKey>,
+    /// As of the entries that have gone to the outbox.
+    attempt: Arc<Mutex<RunningAttempt>>,
 }
 
 #[derive(Default)]
@@ -68,6 +71,10 @@ impl Attached {
     pub fn tasks(&self) -> Tasks {
         let runners = crate::lock(&self.runners);
         runners.iter().flat_map(|(id, runner)| runner.tasks.iter().map(|&task| (task, id.clone()))).collect()
+    }
+
+    pub fn attempt_of(&self, job: &JobId) -> Option<Arc<Mutex<RunningAttempt>>> {
+        Some(crate::lock(&self.runners).get(job)?.attempt.clone())
     }
 
     pub fn deliver(&self, job: &JobId, message: &FromAgent) {
@@ -129,16 +136,24 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
         return;
     }
     line.send(&FromAgent::Welcome { node: node.name.clone(), interval: node.interval });
+    let running = Arc::<Mutex<RunningAttempt>>::default();
     crate::lock(&node.attached.runners).insert(
         job_id.clone(),
-        Runner { pid, line: line.clone(), status: None, facts: JobFacts::default(), tasks: Vec::new() },
+        Runner {
+            pid,
+            line: line.clone(),
+            status: None,
+            facts: JobFacts::default(),
+            tasks: Vec::new(),
+            attempt: running.clone(),
+        },
     );
 
     let (entries, queued) = sync_channel(QUEUED_ENTRIES);
     let (mut attempt, mut has_said_its_end) = (None, false);
     std::thread::scope(|scope| {
         // On a thread of its own, so that statuses keep coming while the bus is down.
-        scope.spawn(|| forward(node, uid, queued, line));
+        scope.spawn(|| forward(node, uid, queued, line, &running));
         while let Some(message) = receive(&mut reader) {
             match message {
                 FromRunner::Status(job) if job.id == job_id && job.name.len() <= MAX_NAME_BYTES => {
@@ -167,7 +182,10 @@ fn converse(node: &Node, stream: &UnixStream, line: &Arc<Line>, uid: u32, pid: u
                             _ => has_said_its_end,
                         };
                     }
-                    let _ = entries.send(entry);
+                    let _ = entries.send(Queued::Entry(entry));
+                }
+                FromRunner::Attempt(began) if began.iter().all(|entry| may_say(uid, entry)) => {
+                    let _ = entries.send(Queued::Attempt(began));
                 }
                 _ => tracing::warn!(%job_id, "skipping a message that this runner may not send"),
             }
@@ -244,10 +262,29 @@ fn may_say(uid: u32, entry: &Entry) -> bool {
         && entry.event.about.as_ref().is_some_and(|about| about.job_id.belongs_to(uid))
 }
 
+/// In the order in which the runner sent them.
+enum Queued {
+    Entry(Entry),
+    Attempt(Vec<Entry>),
+}
+
 /// The last ones go out after the runner has left. Those of a user past the quota wait, and none is dropped.
-fn forward(node: &Node, uid: u32, entries: Receiver<Entry>, line: &Arc<Line>) {
+fn forward(
+    node: &Node,
+    uid: u32,
+    queue: Receiver<Queued>,
+    line: &Arc<Line>,
+    running: &Mutex<RunningAttempt>,
+) {
     let mut has_warned = false;
-    for entry in entries {
+    for queued in queue {
+        let entry = match queued {
+            Queued::Entry(entry) => entry,
+            Queued::Attempt(began) => {
+                began.iter().for_each(|entry| crate::lock(running).follow(entry));
+                continue;
+            }
+        };
         if let Some(per_hour) = node.journal_per_hour {
             let mut quota = crate::lock(&node.attached.quota);
             let wait = quota.wait(node.started.elapsed(), uid);
@@ -264,6 +301,9 @@ fn forward(node: &Node, uid: u32, entries: Receiver<Entry>, line: &Arc<Line>) {
         let confirmed =
             FromAgent::Confirmed(Confirmed { origin: entry.origin.clone(), sequence: entry.sequence });
         let line = Arc::downgrade(line);
+        // Held meanwhile, so that no adoption of an attempt is recorded behind its end.
+        let mut running = crate::lock(running);
+        running.follow(&entry);
         node.outbox.push(&entry, move || {
             if let Some(line) = line.upgrade() {
                 line.send(&confirmed);

@@ -1,11 +1,13 @@
 //! The node's agent: it ships frames, relays its runners' events to the bus, and hands them their commands. On a
 //! site it also watches its peers, starts submitted jobs, and reports on both.
 
+mod adoption;
 mod attached;
 mod frames;
 pub mod gate;
 mod outbox;
 pub mod peer;
+pub mod reports;
 mod slots;
 pub mod spool;
 
@@ -19,15 +21,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use relume_bus::{Bus, BusError, Receipt, Received, Start, Subscription, Topic};
+use relume_bus::{Bus, BusError, Received, Start, Subscription, Topic};
 use relume_host::procfs::Proc;
 use relume_host::sampler::gpu::Gpus;
-use relume_host::sampler::{Sampler, Scope, facts};
+use relume_host::sampler::{Sampler, Scope};
 use relume_host::{lock, spawn};
-use relume_protocol::command::{AgentCommand, Expiry, FromAgent, ToAgent};
+use relume_protocol::command::{AgentCommand, FromAgent, ToAgent};
 use relume_protocol::config;
-use relume_protocol::event::json_line;
-use relume_protocol::health::{Counts, Facts, NodeReport, REPORT_EVERY, Refusal};
+
+use relume_protocol::health::{Counts, REPORT_EVERY, Refusal};
 use relume_protocol::id::{self, NodeName};
 use relume_runner::slurm::drain::Drainer;
 use relume_store::Access;
@@ -40,7 +42,7 @@ use gate::Gate;
 use outbox::Outbox;
 use slots::Slots;
 
-const FACTS_EVERY: Duration = Duration::from_secs(10);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// What an agent needs beyond sampling, unless it serves one `relume run` alone.
 pub struct Site {
@@ -138,7 +140,11 @@ impl Agent {
         let agent = Self { node, stop, sampling };
         if let Some(listener) = listener {
             agent.listen(listener);
-            agent.node.spawn("reports", |node| node.report());
+            agent.node.spawn("reports", |node| {
+                if let Some(slots) = &node.slots {
+                    reports::send(node, slots);
+                }
+            });
         }
         Ok(agent)
     }
@@ -165,6 +171,26 @@ impl Agent {
     /// False once the sampler or the bus has failed for good.
     pub fn is_alive(&self) -> bool {
         !self.sampling.is_finished() && !self.node.bus.has_failed()
+    }
+
+    /// For a node that shuts down. It has each submitted job stop and go back to the queue, and returns once all have left
+    /// and the journal has been told.
+    pub fn vacate(&self) {
+        let Some(slots) = &self.node.slots else { return };
+        slots.close();
+        if slots.runners().is_empty() {
+            return;
+        }
+        // The controller first hears that there are no slots, or it would send the jobs back here.
+        std::thread::sleep(2 * REPORT_EVERY);
+        let runners = slots.runners();
+        tracing::info!(jobs = runners.len(), "the node is shutting down, so its jobs go back to the queue");
+        for runner in runners {
+            let _ = relume_host::process::send(runner, rustix::process::Signal::TERM.as_raw());
+        }
+        while !slots.runners().is_empty() || !self.node.outbox.is_empty() {
+            std::thread::sleep(LOOK_EVERY);
+        }
     }
 
     /// Stops sampling. The other threads end when the bus is closed, or with the process. Runners run on.
@@ -241,43 +267,15 @@ impl Node {
                         drainer.request(reason.clone());
                     }
                 }
+                Ok(ToAgent::Duty { duty: AgentCommand::Adopt { job_id, attempt }, .. }) => {
+                    // The outbox may make it wait.
+                    self.spawn("adoption", move |node| adoption::record(node, &job_id, attempt));
+                }
                 Err(refusal) => {
                     tracing::warn!("refusing a command that is {refusal}");
                     *crate::lock(&self.counts).refused.entry(refusal).or_default() += 1;
                 }
             }
-        }
-    }
-
-    /// One report at most is on its way, so that an outage leaves no queue of stale ones.
-    fn report(&self) {
-        let Some(slots) = &self.slots else { return };
-        let command_partition = *self.command_partition.wait();
-        let mut last: Option<Receipt> = None;
-        let (mut facts, mut facts_at) = (Facts::new(), Duration::ZERO);
-        while !self.bus.is_closed() {
-            let now = self.started.elapsed();
-            if now >= facts_at {
-                facts = facts::read(&mut Proc::host(), facts::SYS.as_ref());
-                facts_at = now + FACTS_EVERY;
-            }
-            let report = NodeReport {
-                node: self.name.clone(),
-                made: Expiry { agent_run: self.run, monotonic: now },
-                peer_address: self.peers.as_ref().map(|peers| peers.address),
-                slots: slots.count,
-                hosts: slots.hosts,
-                placements: slots.placements(),
-                peers: self.peers.as_ref().map(|peers| peers.tick(now)).unwrap_or_default(),
-                counts: crate::lock(&self.counts).clone(),
-                facts: facts.clone(),
-                slurm_drain: self.drainer.as_ref().map(Drainer::state),
-            };
-            if last.as_ref().is_none_or(|receipt| receipt.wait(Duration::ZERO).is_some()) {
-                let key = relume_bus::report_key(self.name.as_str(), command_partition);
-                last = Some(self.bus.post(Topic::Health, &key, &json_line(&report)));
-            }
-            std::thread::sleep(REPORT_EVERY);
         }
     }
 }

@@ -21,6 +21,7 @@ struct Queue {
     payloads: Vec<Vec<u8>>,
     bytes: usize,
     confirms: Vec<Confirm>,
+    is_sending: bool,
 }
 
 pub struct Outbox {
@@ -75,6 +76,12 @@ impl Outbox {
         self.push(&origin.stamp(Event { time: Timestamp::now(), what, about: Some(about) }), || ());
     }
 
+    /// Whether the bus has all that was pushed.
+    pub fn is_empty(&self) -> bool {
+        let queue = crate::lock(&self.queue);
+        queue.payloads.is_empty() && !queue.is_sending
+    }
+
     /// Runs until the bus is closed.
     pub fn send(&self, bus: &Bus, node: &NodeName) {
         loop {
@@ -87,6 +94,7 @@ impl Outbox {
             }
             let segments: Vec<u64> = queue.spool.iter().flat_map(Spool::segments).collect();
             queue.bytes = 0;
+            queue.is_sending = true;
             drop(queue);
             self.changed.notify_all();
 
@@ -94,7 +102,9 @@ impl Outbox {
                 return;
             }
             confirms.into_iter().for_each(|confirm| confirm());
-            if let Some(spool) = &mut crate::lock(&self.queue).spool {
+            let mut queue = crate::lock(&self.queue);
+            queue.is_sending = false;
+            if let Some(spool) = &mut queue.spool {
                 segments.into_iter().for_each(|segment| spool.remove(segment));
             }
         }

@@ -13,6 +13,7 @@ use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,7 @@ use relume_protocol::command::{Join, Start};
 use relume_protocol::event::{Departure, EventKind, JobRef, json_line};
 use relume_protocol::health::Hosts;
 use relume_protocol::id::{JobId, stable_hash};
+use relume_protocol::sample::ProcessKey;
 use relume_runner::members::sealed::JobKey;
 use relume_runner::site::placed::{
     Assignment, Membership, NO_STORE_STATUS, PLACEMENT_VARIABLE, SUBCOMMAND, placement_mark,
@@ -57,10 +59,15 @@ struct Record {
     /// For a helper, the order by which it is started again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     helper_of: Option<Join>,
+    /// For a runner, the order by which it was started. That of a job of one node names no nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    runner_of: Option<Join>,
 }
 
 pub struct Slots {
-    pub count: u32,
+    count: u32,
+    /// The node is shutting down.
+    is_closed: AtomicBool,
     pub hosts: Hosts,
     launcher: Vec<String>,
     store: Access,
@@ -111,6 +118,7 @@ impl Slots {
         Ok((
             Self {
                 count: site.slots,
+                is_closed: AtomicBool::new(false),
                 hosts,
                 launcher,
                 store,
@@ -121,6 +129,31 @@ impl Slots {
             },
             listener,
         ))
+    }
+
+    pub fn offered(&self) -> u32 {
+        if self.is_closed.load(Ordering::Relaxed) { 0 } else { self.count }
+    }
+
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+    }
+
+    /// The runners that are here, without the helpers.
+    pub fn runners(&self) -> Vec<ProcessKey> {
+        let records = self
+            .placements()
+            .into_iter()
+            .filter_map(|(job, placement)| read_record(&self.record_path(&job, placement)));
+        records
+            .filter(|record| record.helper_of.is_none())
+            .map(|record| (record.pid, record.start_ticks))
+            .collect()
+    }
+
+    /// The order by which this placement's runner was started here.
+    pub fn order_for(&self, job: &JobId, placement: u32) -> Option<Join> {
+        read_record(&self.record_path(job, placement))?.runner_of
     }
 
     pub fn placements(&self) -> Vec<(JobId, u32)> {
@@ -209,8 +242,9 @@ impl Slots {
 
         // It does nothing until it has read its assignment, and gets that only once it can be adopted.
         let mut input = runner.stdin.take().expect("it was piped");
-        let helpers_join = if is_for_helper(node, join) { join } else { None };
-        let recorded = self.write_record(start, runner.id(), helpers_join);
+        let order =
+            join.cloned().unwrap_or_else(|| Join { start: start.clone(), nodes: Vec::new(), slots: 0 });
+        let recorded = self.write_record(order, runner.id(), is_for_helper(node, join));
         if recorded.is_ok() {
             let _ = input.write_all(&json_line(&assignment));
         }
@@ -239,10 +273,11 @@ impl Slots {
         Ok(Some((reason, detail)))
     }
 
-    fn write_record(&self, start: &Start, pid: u32, helper_of: Option<&Join>) -> io::Result<()> {
+    fn write_record(&self, order: Join, pid: u32, is_helper: bool) -> io::Result<()> {
         let (boot_id, pid_namespace) = pid_space();
         let start_ticks = Proc::host().stat(pid).map_or(0, |stat| stat.start_ticks);
-        let Start { about, uid, placement, .. } = start.clone();
+        let Start { about, uid, placement, .. } = order.start.clone();
+        let (helper_of, runner_of) = if is_helper { (Some(order), None) } else { (None, Some(order)) };
         let mut file = File::create(self.record_path(&about.job_id, placement))?;
         file.write_all(&json_line(&Record {
             version: VERSION,
@@ -253,11 +288,16 @@ impl Slots {
             start_ticks,
             boot_id,
             pid_namespace,
-            helper_of: helper_of.cloned(),
+            helper_of,
+            runner_of,
         }))?;
         file.sync_all()?;
         File::open(&self.records)?.sync_all()
     }
+}
+
+fn read_record(path: &Path) -> Option<Record> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 fn is_for_helper(node: &Node, join: Option<&Join>) -> bool {
@@ -305,7 +345,7 @@ pub fn start(node: &Arc<Node>, start: Start, join: Option<Join>) {
     let Some(slots) = &node.slots else { return };
     let key = (start.about.job_id.clone(), start.placement);
     let mut known = crate::lock(&slots.known);
-    if known.contains_key(&key) {
+    if known.contains_key(&key) || slots.is_closed.load(Ordering::Relaxed) {
         return;
     }
     known.insert(key, None);
@@ -321,8 +361,7 @@ pub fn adopt(node: &Arc<Node>) {
     let Some(slots) = &node.slots else { return };
     for path in slots.records.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
         // One that was cut short is of a runner that never got its assignment.
-        let Some(record) = fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Record>(&text).ok())
-        else {
+        let Some(record) = read_record(&path) else {
             let _ = fs::remove_file(path);
             continue;
         };

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use relume_protocol::config;
 
-pub use kafka::admin::{Replication, TopicPlan, create_topics, plan_topics, trim_journal};
+pub use kafka::admin::{Replication, TopicPlan, create_topics, plan_topics};
 pub use kafka::layout::{Gravity, Remark};
 pub use key::{ClusterKey, KeyError};
 
@@ -228,6 +228,19 @@ impl Bus {
             Transport::Memory(_) => Ok(0..0),
             Transport::Kafka(kafka) => kafka.journal_offsets(),
         }
+    }
+
+    /// Deletes the journal's entries before this offset.
+    pub fn trim_journal(&self, before: i64) -> Result<(), BusError> {
+        match &*self.transport {
+            Transport::Memory(_) => Ok(()),
+            Transport::Kafka(kafka) => kafka.trim_journal(before),
+        }
+    }
+
+    /// Whether it keeps messages, and shares a topic's partitions among its readers.
+    pub fn is_kafka(&self) -> bool {
+        matches!(&*self.transport, Transport::Kafka(_))
     }
 
     /// True once only a new process could send again.

@@ -6,14 +6,14 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use relume_bus::{Message, Received, Subscription, Topic};
-use relume_control::controller::{Effect, Input, TICK};
+use relume_control::controller::{Controller, Effect, Input, TICK};
 use relume_control::health::Health;
 use relume_protocol::event::{Entry, EventKind, json_line};
 use relume_protocol::frame::Skipped;
 use relume_protocol::health::NodeReport;
 use relume_protocol::id::NodeName;
 
-use crate::journal::Follower;
+use crate::journal::{Change, Follower, Snapshot, SnapshotError, SnapshotOf, Step};
 use crate::probes::Probes;
 use crate::{Shared, lock};
 
@@ -23,35 +23,21 @@ const FORGET_EVERY_SECONDS: u64 = 10;
 
 pub enum Work {
     Input(Input),
-    Journal(Message),
+    Journal(Step),
     /// With the partition of the commands topic that its agent reads.
     Report(NodeReport, i32),
-    /// The journal's reader has given its last entry.
-    Closed,
 }
 
 /// Turns what a subscription gives into work, or says why it cannot be used.
 pub type Reader = fn(Received) -> Result<Option<Work>, (Topic, Skipped)>;
 
-pub fn relay_journal(shared: &Shared, mut follower: Follower, work: &SyncSender<Work>) {
-    let warn = |warning| {
-        tracing::error!("{warning}");
-        lock(&shared.troubles).journal = Some(warning);
-    };
-    loop {
-        let next = match follower.next(warn) {
-            Ok(Received::Message(message)) => Work::Journal(message),
-            Ok(Received::CaughtUp) => Work::Input(Input::CaughtUp),
-            Ok(Received::Closed) => return drop(work.send(Work::Closed)),
-            Ok(Received::Unauthenticated) => {
-                shared.metrics.skipped(Topic::Events, Skipped::Unauthenticated);
-                continue;
+pub fn relay_journal(mut follower: Follower, work: &SyncSender<Work>) {
+    while let Ok(steps) = follower.next().inspect_err(|error| tracing::error!("{error}")) {
+        for step in steps {
+            let is_last = matches!(step, Step::Closed);
+            if work.send(Work::Journal(step)).is_err() || is_last {
+                return;
             }
-            Ok(_) => continue,
-            Err(error) => return tracing::error!("{error}"),
-        };
-        if work.send(next).is_err() {
-            return;
         }
     }
 }
@@ -94,15 +80,16 @@ pub fn run(shared: &Shared, probes: Probes, inbox: &Receiver<Work>) {
         if Instant::now() >= tick_at {
             tick_at = Instant::now() + TICK;
             control.store();
+            control.tidy_journal();
             control.step(Input::Tick);
             control.report();
         }
         match inbox.recv_timeout(tick_at.saturating_duration_since(Instant::now())) {
-            Ok(Work::Journal(message)) => control.take_entry(message),
-            Ok(Work::Input(Input::CaughtUp)) => {
-                control.store();
-                control.is_caught_up = true;
-                control.step(Input::CaughtUp);
+            Ok(Work::Journal(Step::Closed)) | Err(RecvTimeoutError::Disconnected) => break,
+            Ok(Work::Journal(step)) => {
+                if let Err(error) = control.follow_journal(step) {
+                    return tracing::error!("{error}");
+                }
             }
             Ok(Work::Report(report, partition)) => {
                 control.command_partitions.insert(report.node.clone(), partition);
@@ -110,11 +97,7 @@ pub fn run(shared: &Shared, probes: Probes, inbox: &Receiver<Work>) {
             }
             Ok(Work::Input(input)) => control.step(input),
             Err(RecvTimeoutError::Timeout) => {}
-            Ok(Work::Closed) | Err(RecvTimeoutError::Disconnected) => break,
         }
-        let has_kafka = !shared.outbox.is_stalled() && lock(&shared.troubles).kafka_outage.is_none();
-        let is_ready = control.is_caught_up && control.is_storing && has_kafka;
-        shared.is_ready.store(is_ready, Ordering::Relaxed);
     }
     control.store();
 }
@@ -128,6 +111,7 @@ struct Control<'a> {
 }
 
 impl Control<'_> {
+    /// Tells the API and the other collectors how this one is.
     fn report(&self) {
         let stall = self.shared.outbox.is_stalled().then(|| "Kafka does not confirm its entries".to_owned());
         let impediment = lock(&self.shared.troubles).kafka_outage.clone().or(stall);
@@ -135,7 +119,82 @@ impl Control<'_> {
         controller.impediment = impediment;
         let report = controller.report();
         drop(controller);
+        self.shared.is_ready.store(report.impediment.is_none(), Ordering::Relaxed);
         self.shared.bus.post_perishable(Topic::Health, None, &report.collector, &json_line(&report));
+    }
+
+    fn follow_journal(&mut self, step: Step) -> Result<(), SnapshotError> {
+        match step {
+            Step::Entry(message) => self.take_entry(message),
+            Step::Begin { base, is_restored } => self.begin_journal(base, is_restored)?,
+            Step::Trim(cut, base) => {
+                if let Some(last) = cut.last {
+                    Snapshot::decode(&base)?;
+                    lock(&self.shared.journal).push(Change::Trim(last, base));
+                }
+            }
+            Step::Replaced => {
+                tracing::error!("{}", crate::TOPIC_REPLACED);
+                lock(&self.shared.journal).push(Change::TopicReplaced);
+            }
+            Step::Lost(count) => {
+                let warning = format!(
+                    "The events topic has lost its first {count} entries, so older jobs are unknown. `relume restore` takes a backup."
+                );
+                tracing::error!("{warning}");
+                lock(&self.shared.troubles).lost_entries = Some(warning);
+            }
+            Step::Unauthenticated => self.shared.metrics.skipped(Topic::Events, Skipped::Unauthenticated),
+            Step::CaughtUp => {
+                self.store();
+                self.is_caught_up = true;
+                self.step(Input::CaughtUp);
+                self.report();
+            }
+            Step::Closed => {}
+        }
+        Ok(())
+    }
+
+    fn begin_journal(&mut self, base: Option<String>, is_restored: bool) -> Result<(), SnapshotError> {
+        let Snapshot { cluster, predictors, tally, .. } =
+            Snapshot::before_first_entry(base.as_deref(), &self.shared.taught)?;
+        let mut journal = lock(&self.shared.journal);
+        match if is_restored { journal.set_aside() } else { Ok(None) } {
+            Ok(Some(path)) => tracing::info!(
+                "the journal has been restored; this collector's earlier copy is kept as {path:?}"
+            ),
+            Ok(None) => {}
+            Err(error) => {
+                tracing::error!("the journal has been restored, and its earlier copy cannot be kept: {error}")
+            }
+        }
+        journal.push(Change::Begin(base));
+        drop(journal);
+        lock(&self.shared.controller).start_from(cluster, predictors);
+        *lock(&self.shared.metrics.tally) = tally;
+        lock(&self.shared.troubles).lost_entries = None;
+        self.is_caught_up = false;
+        self.report();
+        Ok(())
+    }
+
+    /// Renews the latest snapshot when it is due, and deletes rows that have been trimmed.
+    fn tidy_journal(&self) {
+        let Shared { journal, controller, metrics, taught, .. } = self.shared;
+        if lock(journal).wants_snapshot() {
+            let Controller { cluster, predictors, .. } = &*lock(controller);
+            let snapshot = SnapshotOf {
+                job_log: taught.fingerprint(),
+                cluster,
+                predictors,
+                tally: &lock(&metrics.tally),
+            }
+            .encode();
+            lock(journal).push(Change::Latest(snapshot));
+        }
+        // A disk that takes no writes is reported for the entries.
+        let _ = lock(journal).delete_trimmed();
     }
 
     fn take_entry(&mut self, message: Message) {
@@ -149,15 +208,16 @@ impl Control<'_> {
             Ok(accepted) => accepted,
             Err(reason) => return self.shared.metrics.skipped(Topic::Events, reason),
         };
-        self.shared.metrics.tally.count(&entry.event);
+        lock(&self.shared.metrics.tally).count(&entry.event);
         let mut journal = lock(&self.shared.journal);
-        journal.push(message.place.map(|place| place.offset), json.trim_end().to_owned());
+        journal.push(Change::Entry(message.place.map(|place| place.offset), json.trim_end().to_owned()));
         let unsynced = journal.unsynced();
         drop(journal);
         // What this collector has just found is news, also while it is still reading the journal.
         if self.is_caught_up || self.shared.outbox.wrote(&entry) {
             match &entry.event.what {
                 EventKind::JobSubmitted(_) => tracing::info!(job = ?entry.event.about, "submitted"),
+                EventKind::JobAdopted(_) => tracing::info!(job = ?entry.event.about, "adopted"),
                 _ => tracing::info!("{}", json.trim_end()),
             }
             self.store();
@@ -174,6 +234,7 @@ impl Control<'_> {
                 tracing::error!(%error, "cannot write the journal; actions are withheld until it can be");
             }
             self.step(Input::Storing(self.is_storing));
+            self.report();
         }
     }
 

@@ -1,4 +1,5 @@
-//! The thread that reads frames, and takes each sample through diagnosis and into history.
+//! A thread that reads frames, and takes each sample through diagnosis and into history. A collector may have several, which
+//! share the partitions as collectors do.
 //!
 //! Invariants:
 //! - Offsets are committed only after history is written, and no further than each node's last full frame. Whoever
@@ -7,7 +8,7 @@
 //! - Frames from a spool go to history alone.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -16,13 +17,14 @@ use relume_analytics::model::Model;
 use relume_bus::{Message, Place, Received, Subscription, Topic};
 use relume_control::health::{Load, Summary};
 use relume_control::pace::Pace;
+use relume_control::thinning::{self, Thinning};
 use relume_protocol::command::Expiry;
 use relume_protocol::event::json_line;
 use relume_protocol::frame::{Decoder, Part, Passage, Seen, Skipped};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Sample;
 
-use crate::{History, ModelFile, Shared};
+use crate::{History, ModelFile, Shared, lock};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// A node's findings close, and its state is dropped, after this long and ten intervals without a sample.
@@ -45,16 +47,25 @@ struct Node {
     seen: Seen,
     diagnoser: Diagnoser,
     pace: Pace,
+    thinning: Thinning,
     latest: Option<Arc<Sample>>,
     summarised_at: Option<Instant>,
     /// Of its last sample since the last sweep.
     lag_seconds: f64,
 }
 
+/// What all such threads diagnose with.
+pub struct Models {
+    pub current: Arc<Model>,
+    pub file: Option<ModelFile>,
+}
+
 pub struct Ingest {
     shared: Arc<Shared>,
+    /// Its place among the collector's threads.
+    number: usize,
     model: Arc<Model>,
-    model_file: Option<ModelFile>,
+    models: Arc<Mutex<Models>>,
     history: Option<History>,
     nodes: HashMap<NodeName, Node>,
     flush_at: Option<Instant>,
@@ -77,11 +88,12 @@ impl Stream {
 impl Ingest {
     pub fn new(
         shared: Arc<Shared>,
-        model: Model,
-        model_file: Option<ModelFile>,
+        number: usize,
+        models: Arc<Mutex<Models>>,
         history: Option<History>,
     ) -> Self {
-        Self { shared, model: Arc::new(model), model_file, history, nodes: HashMap::new(), flush_at: None }
+        let model = lock(&models).current.clone();
+        Self { shared, number, model, models, history, nodes: HashMap::new(), flush_at: None }
     }
 
     pub fn run(mut self, mut telemetry: Subscription) {
@@ -112,13 +124,13 @@ impl Ingest {
                 self.renew_model();
                 self.expire_history();
                 let lags = self.nodes.values_mut().map(|node| std::mem::take(&mut node.lag_seconds));
-                self.shared.metrics.lag_seconds.set(lags.fold(0.0, f64::max));
+                self.shared.metrics.lagged(self.number, lags.fold(0.0, f64::max));
             }
         }
     }
 
     fn take(&mut self, message: &Message) -> Result<(), Skipped> {
-        let part = Part::parse(&message.payload)?;
+        let (part, nodes) = (Part::parse(&message.payload)?, self.nodes.len());
         let node = self.nodes.entry(part.node.clone()).or_insert_with(|| Node {
             partition: message.place.map(|place| place.partition),
             live: Stream::new(),
@@ -126,6 +138,7 @@ impl Ingest {
             seen: Seen::default(),
             diagnoser: Diagnoser::new(self.model.clone()),
             pace: Pace::default(),
+            thinning: Thinning::default(),
             latest: None,
             summarised_at: None,
             lag_seconds: 0.0,
@@ -139,7 +152,9 @@ impl Ingest {
         let is_done = passage == Passage::Context || message.place.is_some_and(|place| place.is_done);
         let is_news = node.seen.insert(sample.agent_run, sample.sequence) && !is_done;
         match passage {
-            Passage::Live => node.diagnose(&self.shared, &sample, is_news),
+            Passage::Live => {
+                node.diagnose(&self.shared, &sample, is_news, thinning::skips(nodes, sample.interval))
+            }
             Passage::Late if is_news => self.shared.metrics.sampled_late(),
             Passage::Late | Passage::Context => {}
         }
@@ -202,15 +217,20 @@ impl Ingest {
     }
 
     fn renew_model(&mut self) {
-        let Some(loaded) = self.model_file.as_mut().and_then(ModelFile::poll) else { return };
-        self.shared.metrics.model_read(loaded.is_ok());
-        match loaded {
-            Ok(model) => {
-                self.model = Arc::new(model);
-                self.nodes.values_mut().for_each(|node| node.diagnoser.model = self.model.clone());
-                tracing::info!("the new model is in use");
+        let mut models = lock(&self.models);
+        if let Some(loaded) = models.file.as_mut().and_then(ModelFile::poll) {
+            self.shared.metrics.model_read(loaded.is_ok());
+            match loaded {
+                Ok(model) => {
+                    models.current = Arc::new(model);
+                    tracing::info!("the new model is in use");
+                }
+                Err(error) => tracing::error!("{error}; the model before it stays in use"),
             }
-            Err(error) => tracing::error!("{error}; the model before it stays in use"),
+        }
+        if !Arc::ptr_eq(&self.model, &models.current) {
+            self.model = models.current.clone();
+            self.nodes.values_mut().for_each(|node| node.diagnoser.model = self.model.clone());
         }
     }
 
@@ -232,7 +252,7 @@ impl Ingest {
 }
 
 impl Node {
-    fn diagnose(&mut self, shared: &Shared, sample: &Arc<Sample>, is_news: bool) {
+    fn diagnose(&mut self, shared: &Shared, sample: &Arc<Sample>, is_news: bool, skips: u32) {
         let before =
             self.latest.replace(sample.clone()).filter(|before| before.agent_run == sample.agent_run);
         if is_news {
@@ -246,7 +266,7 @@ impl Node {
         if let Some(latest) = shared.samples.as_ref()
             && is_live
         {
-            crate::lock(latest).insert(sample.node.clone(), sample.clone());
+            lock(latest).insert(sample.node.clone(), sample.clone());
         }
         let diagnosis = self.diagnoser.step(sample.clone());
         diagnosis.events.into_iter().for_each(|event| drop(shared.outbox.record(event)));
@@ -258,6 +278,7 @@ impl Node {
                 time: Some(sample.time),
                 interval: sample.interval,
                 is_live,
+                skips,
                 load: Load::of(before.as_deref(), sample, is_live.then_some(now.time)),
                 jobs: diagnosis.jobs,
                 open_findings: diagnosis.open,
@@ -265,7 +286,9 @@ impl Node {
                 cohorts: diagnosis.cohorts,
                 gpus: sample.gpus.iter().map(Into::into).collect(),
             };
-            shared.bus.post_perishable(Topic::Health, None, sample.node.as_str(), &json_line(&summary));
+            if self.thinning.is_due(&summary) {
+                shared.bus.post_perishable(Topic::Health, None, sample.node.as_str(), &json_line(&summary));
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use relume_bus::{BusError, Gravity, Remark, Topic};
 
-use crate::journal::TOPIC_REPLACED;
+use crate::journal::Change;
 use crate::{Shared, lock};
 
 const LOOK_EVERY: Duration = Duration::from_secs(3);
@@ -18,14 +18,13 @@ pub fn start(shared: Arc<Shared>) -> std::io::Result<()> {
             let is_journal_gone = matches!(examined, Err(BusError::NoTopic { topic: Topic::Events, .. }));
             let (outage, warnings) =
                 examined.map_or_else(|error| (Some(error.to_string()), Vec::new()), sort);
-            let had_read_journal = lock(&shared.controller).is_caught_up();
+            // The topic's reader would notice only once the new topic has an entry.
+            if is_journal_gone && lock(&shared.controller).is_caught_up() {
+                lock(&shared.journal).push(Change::TopicReplaced);
+            }
             let mut troubles = lock(&shared.troubles);
             if let Some(outage) = outage.as_ref().filter(|_| troubles.kafka_outage.is_none()) {
                 tracing::warn!("{outage}");
-            }
-            // It still holds once the topic has been made again.
-            if is_journal_gone && had_read_journal {
-                troubles.journal = Some(TOPIC_REPLACED.into());
             }
             troubles.kafka_outage = outage;
             troubles.kafka_warnings = warnings;

@@ -5,7 +5,7 @@
 //!                └─► history                     └─► SQLite
 //! ```
 //!
-//! `ingest`, `control`, `outbox`, `probes`, `kafka_watch` and `http` are threads with no logic of their own. That is in the diagnoser
+//! `ingest`, `control`, `outbox`, `probes`, `kafka_watch`, `trimmer` and `http` are threads with no logic of their own. That is in the diagnoser
 //! and in [`relume_control`]. [`explanation`], [`export`] and [`pages`] only read.
 
 mod control;
@@ -24,6 +24,7 @@ pub mod pages;
 mod probes;
 pub mod token;
 pub mod tracks;
+mod trimmer;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -45,13 +46,16 @@ use relume_store::Replica;
 use export::{Exporters, Exports};
 use history::Writer;
 use journal::Journal;
-pub use journal::{EventPage, JournalError, RESTORED_KEY, read_stored};
+pub use journal::{
+    Base, EventPage, JournalError, RESTORED_KEY, Snapshot, parts as snapshot_parts, read_stored,
+};
 use metrics::Metrics;
 pub use model_file::ModelFile;
 use outbox::Outbox;
 use tracks::Tracks;
 
 const QUEUED_INPUTS: usize = 4096;
+const TOPIC_REPLACED: &str = "The events topic lacks the entries that this collector has stored. Run `relume backup` now, and then `relume restore`.";
 
 pub struct Settings {
     /// What the journal calls this collector.
@@ -61,6 +65,10 @@ pub struct Settings {
     pub model: Model,
     /// The SQLite file. Without one, each job's runner holds the only durable record.
     pub journal: Option<PathBuf>,
+    /// Older entries are trimmed.
+    pub journal_age: Option<Duration>,
+    /// Those that diagnose. The in-memory bus has one.
+    pub threads: usize,
     pub history: Option<History>,
     pub http: Option<Http>,
     /// Where runners' heartbeats are. Without it no takeover has its third witness.
@@ -118,6 +126,8 @@ struct Shared {
     started: Instant,
     controller: Mutex<Controller>,
     journal: Arc<Mutex<Journal>>,
+    /// What a job log has taught, before the journal.
+    taught: Forecaster,
     /// Only where there are pages to show them.
     tracks: Option<Mutex<Tracks>>,
     /// Only where they are exported.
@@ -136,8 +146,9 @@ struct Troubles {
     kafka_outage: Option<String>,
     /// What is amiss with the other topics.
     kafka_warnings: Vec<String>,
-    /// The events topic is not the whole journal.
-    journal: Option<String>,
+    /// The events topic has lost entries that this collector has never seen.
+    lost_entries: Option<String>,
+    trimming: Option<String>,
 }
 
 impl Shared {
@@ -147,8 +158,9 @@ impl Shared {
 
     fn status(&self) -> Status {
         let mut status = Status::of_site(&lock(&self.controller), self.now());
-        let troubles = lock(&self.troubles);
-        status.warnings.extend(troubles.kafka_warnings.iter().chain(&troubles.journal).cloned());
+        status.warnings.extend(lock(&self.journal).is_topic_replaced.then(|| TOPIC_REPLACED.into()));
+        let Troubles { kafka_warnings, lost_entries, trimming, .. } = &*lock(&self.troubles);
+        status.warnings.extend(kafka_warnings.iter().chain(lost_entries).chain(trimming).cloned());
         status
     }
 }
@@ -163,23 +175,27 @@ pub struct Collector {
 impl Collector {
     pub fn start(bus: Bus, settings: Settings) -> Result<Self, CollectorError> {
         let mut controller = Controller::new(settings.name, settings.rules, id::random());
-        controller.predictors.forecaster = settings.forecaster;
+
         controller.settings_hash =
             settings.http.as_ref().map_or(0, |http| http.access.hash_with(&controller.rules));
         let metrics = Metrics::new();
-        let restore = |entry: &relume_protocol::event::Entry| {
-            controller.restore(entry).map(|()| metrics.tally.count(&entry.event))
-        };
-        let (journal, last_stored) = Journal::open(settings.journal.as_deref(), restore)?;
+        let mut journal = Journal::open(settings.journal.as_deref())?;
+        let (Snapshot { cluster, predictors, tally, .. }, last_stored) =
+            journal.load(&settings.forecaster)?;
+        controller.start_from(cluster, predictors);
+        *lock(&metrics.tally) = tally;
         let events = journal::Follower::start(&bus, last_stored)?;
         let leadership = bus.subscribe(Topic::Events, Start::Leadership)?;
         let health = bus.subscribe(Topic::Health, Start::Next)?;
-        let telemetry = bus.subscribe(Topic::Telemetry, Start::Committed)?;
+        let shares = (0..if bus.is_kafka() { settings.threads } else { 1 })
+            .map(|_| bus.subscribe(Topic::Telemetry, Start::Committed));
+        let shares: Vec<_> = shares.collect::<Result<_, _>>()?;
         let shared = Arc::new(Shared {
             bus: bus.clone(),
             started: Instant::now(),
             controller: Mutex::new(controller),
             journal: Arc::new(Mutex::new(journal)),
+            taught: settings.forecaster,
             tracks: settings.http.is_some().then(Mutex::default),
             samples: settings.exports.otlp.metrics.is_some().then(Mutex::default),
             outbox: Outbox::start(bus.clone())?,
@@ -188,20 +204,30 @@ impl Collector {
             troubles: Mutex::default(),
         });
         let api = settings.http.map(|http| http::serve(http, shared.clone())).transpose()?;
-        kafka_watch::start(shared.clone())?;
+        if bus.is_kafka() {
+            kafka_watch::start(shared.clone())?;
+        }
+        if let Some(age) = settings.journal_age {
+            trimmer::start(shared.clone(), age)?;
+        }
         let exporters = Exporters::start(settings.exports, &shared)?;
         let (work, inbox) = sync_channel(QUEUED_INPUTS);
         let probes = {
             let work = work.clone();
             probes::Probes::new(settings.store, move |input| drop(work.send(control::Work::Input(input))))
         };
-        let ingest =
-            ingest::Ingest::new(shared.clone(), settings.model, settings.model_file, settings.history);
-        let mut threads = vec![spawn("ingest", move || ingest.run(telemetry))?];
-        let journal_reader = (shared.clone(), work.clone());
-        threads.push(spawn("journal", move || {
-            control::relay_journal(&journal_reader.0, events, &journal_reader.1)
-        })?);
+        let models = Arc::new(Mutex::new(ingest::Models {
+            current: Arc::new(settings.model),
+            file: settings.model_file,
+        }));
+        let mut threads = Vec::new();
+        for (number, telemetry) in shares.into_iter().enumerate() {
+            let history = settings.history.as_ref().map(|it| History { writer: it.writer.beside(), ..*it });
+            let ingest = ingest::Ingest::new(shared.clone(), number, models.clone(), history);
+            threads.push(spawn("ingest", move || ingest.run(telemetry))?);
+        }
+        let entries = work.clone();
+        threads.push(spawn("journal", move || control::relay_journal(events, &entries))?);
         let readers: [(_, control::Reader, _); 2] =
             [("leadership", control::read_leadership, leadership), ("health", control::read_health, health)];
         for (name, read, subscription) in readers {

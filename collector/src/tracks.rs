@@ -143,11 +143,11 @@ impl Tracks {
             (ALL_POINTS / (1 + self.jobs.len() + self.nodes.len())).clamp(FEWEST_POINTS, MOST_POINTS);
         for job in &summary.jobs {
             let track = self.jobs.entry(job.job.id.clone()).or_default();
-            track.push(of_job(time, summary.interval, job), job.has_findings, capacity);
+            track.push(of_job(time, summary.period(), job), job.has_findings, capacity);
         }
         let point = Point {
             time,
-            seconds: summary.interval.as_secs_f32(),
+            seconds: summary.period().as_secs_f32(),
             cpu: summary.load.cpu_busy_share.map(|share| share as f32),
             memory_bytes: summary.load.memory_available_bytes,
             ..Point::default()

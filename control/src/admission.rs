@@ -10,10 +10,11 @@ use relume_protocol::event::{
 };
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName, TokenId, stable_hash};
 use relume_protocol::job_file::MAX_NAME_BYTES;
-use relume_protocol::submission::{self, NewJob};
+use relume_protocol::submission::{self, NewJob, Sealed};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Approval, ClusterState, Job, JobState, Node};
+use crate::cluster::{Approval, Job, JobState, Node};
+use crate::controller::{Controller, Now};
 
 /// Submitted jobs that have not finished.
 const MAX_JOBS: usize = 100_000;
@@ -124,7 +125,8 @@ pub type Refused = (Refusal, String);
 type Events = Vec<(EventKind, Option<JobRef>)>;
 
 pub struct Admission<'a> {
-    pub cluster: &'a ClusterState,
+    pub controller: &'a Controller,
+    pub now: Now,
     /// Encrypts a submission with the cluster key, for the job of this id.
     pub encrypt: &'a dyn Fn(&JobId, Vec<u8>) -> String,
     pub allow_root_jobs: bool,
@@ -184,13 +186,20 @@ impl Admission<'_> {
                     .map(|what| (what, None))
                     .collect())
             }
+            ApiRequest::Forget(name) if self.controller.liveness.is_heard(self.now.monotonic, &name) => {
+                Err((
+                    Refusal::Conflict,
+                    format!("{name} is still heard from, and would join again; stop its agent first"),
+                ))
+            }
             ApiRequest::Forget(name) => {
                 self.node(&name)?;
                 match self
+                    .controller
                     .cluster
                     .jobs
                     .values()
-                    .find(|job| job.outcome().is_none() && job.live_placement().is_some() && job.is_on(&name))
+                    .find(|job| job.live_placement().is_some() && job.is_on(&name))
                 {
                     Some(job) => Err((
                         Refusal::Conflict,
@@ -209,7 +218,7 @@ impl Admission<'_> {
             ApiRequest::Reject(id) => self
                 .awaiting(&id)
                 .map(|about| vec![(EventKind::ActionRejected { id, by: by.clone() }, about)]),
-            ApiRequest::Label(id, _) if !self.cluster.remembers_finding(&id) => Err((
+            ApiRequest::Label(id, _) if !self.controller.cluster.remembers_finding(&id) => Err((
                 Refusal::NotFound,
                 format!("{id} is none of the site's recent findings; `relume events --json` has their ids"),
             )),
@@ -218,7 +227,7 @@ impl Admission<'_> {
             }
             ApiRequest::Pause => of_site(EventKind::Paused { by: by.clone() }),
             ApiRequest::Unpause => {
-                let closed = self.cluster.incident.map(|_| EventKind::IncidentClosed);
+                let closed = self.controller.cluster.incident.map(|_| EventKind::IncidentClosed);
                 Ok(closed
                     .into_iter()
                     .chain([EventKind::Unpaused { by: by.clone() }])
@@ -247,7 +256,7 @@ impl Admission<'_> {
             .uid
             .is_some_and(|own| uid == Some(own) || of_job.as_ref().is_some_and(|job| job.belongs_to(own)));
         let time = Duration::from_secs(seconds);
-        let standing = || self.cluster.silences.iter().filter(|silence| silence.until > now);
+        let standing = || self.controller.cluster.silences.iter().filter(|silence| silence.until > now);
         let refusal = if kind.is_none() && of_job.is_none() && uid.is_none() && node.is_none() {
             (Refusal::Invalid, "a silence needs a kind, a job, a user or a node")
         } else if !caller.is_operator && !is_own {
@@ -263,7 +272,7 @@ impl Admission<'_> {
     }
 
     fn node(&self, name: &NodeName) -> Result<&Node, Refused> {
-        self.cluster.nodes.get(name).ok_or_else(|| {
+        self.controller.cluster.nodes.get(name).ok_or_else(|| {
             (Refusal::NotFound, format!("there is no node {name}; `relume status` lists them"))
         })
     }
@@ -274,7 +283,7 @@ impl Admission<'_> {
                 "no action {id} awaits approval; its cause may have passed, and `relume status` lists those that do"
             )
         };
-        match self.cluster.approvals.get(id).ok_or_else(|| (Refusal::NotFound, cause()))? {
+        match self.controller.cluster.approvals.get(id).ok_or_else(|| (Refusal::NotFound, cause()))? {
             Approval { is_granted: Some(false), .. } => {
                 Err((Refusal::Conflict, format!("{id} has been rejected")))
             }
@@ -284,7 +293,7 @@ impl Admission<'_> {
 
     fn job(&self, caller: &Caller, wanted: &str) -> Result<&Job, Refused> {
         let is_own = |job: &&Job| caller.uid.is_some_and(|uid| job.about.job_id.belongs_to(uid));
-        let mut found = self.cluster.jobs_called(wanted);
+        let mut found = self.controller.cluster.jobs_called(wanted);
         let preferences: [&dyn Fn(&&Job) -> bool; 2] =
             [&|job| job.outcome().is_none(), &|job| caller.is_operator || is_own(job)];
         for is_preferred in preferences {
@@ -323,7 +332,8 @@ impl Admission<'_> {
 
     fn submit(&self, caller: &Caller, job: NewJob, gang: Gang, random: u64) -> Result<Events, Refused> {
         let uid = job.uid.or(caller.uid).unwrap_or(job.caller_uid);
-        let text = json_line(&job.submission);
+
+        let max_jobs = self.controller.rules.users.max_jobs;
         let folder = job.submission.path.parent().filter(|folder| folder.is_absolute());
         let home = format!("{uid}-{:016x}", stable_hash(format!("{folder:?} {}", job.name).as_bytes()));
         let refusal = if !caller.is_operator && Some(uid) != caller.uid {
@@ -335,7 +345,7 @@ impl Admission<'_> {
                 Refusal::Forbidden,
                 "this site runs no job as root; submit it with --user, or set allow_root_jobs".into(),
             )
-        } else if text.len() > submission::MAX_BYTES {
+        } else if json_line(&job.submission).len() > submission::MAX_BYTES {
             (
                 Refusal::Invalid,
                 "the job file and the environment together are larger than the limit of 512 KiB".into(),
@@ -353,25 +363,29 @@ impl Admission<'_> {
                     Gang::MAX_NODES
                 ),
             )
-        } else if let Some(twin) = self.cluster.job_in(&home) {
+        } else if let Some(twin) = self.controller.cluster.job_in(&home) {
             (
                 Refusal::Conflict,
                 format!(
                     "this job is there already as {twin}; cancel that, or give this one its own name and checkpoints"
                 ),
             )
-        } else if self.cluster.unfinished_submissions() >= MAX_JOBS {
+        } else if !caller.is_operator && self.controller.cluster.unfinished_submissions_of(uid) >= max_jobs {
+            (Refusal::Unavailable, format!("user {uid} has the limit of {max_jobs} unfinished jobs"))
+        } else if self.controller.cluster.unfinished_submissions() >= MAX_JOBS {
             (Refusal::Unavailable, format!("the site has its limit of {MAX_JOBS} unfinished jobs"))
         } else {
             let job_id = JobId::new(uid, random);
-            let submitted = Submitted {
+            let admitted = Submitted {
                 uid,
                 slots: job.slots,
                 allows: job.allows,
                 home,
                 terms: job.terms,
-                sealed: (self.encrypt)(&job_id, text),
+                sealed: String::new(),
             };
+            let sealed = Sealed { submission: job.submission, admitted: Some((admitted.clone(), gang)) };
+            let submitted = Submitted { sealed: (self.encrypt)(&job_id, json_line(&sealed)), ..admitted };
             let about = Some(JobRef { job: job.name, job_id, attempt: 1 });
             let requested = (gang.nodes > 1).then_some(EventKind::NodesRequested(gang));
             let events = requested.into_iter().chain([EventKind::JobSubmitted(submitted)]);

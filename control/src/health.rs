@@ -10,7 +10,7 @@ use relume_protocol::command::Expiry;
 use relume_protocol::config::Mode;
 use relume_protocol::counters::{GpuCounter as G, NodeCounter as N};
 use relume_protocol::event::Finding;
-use relume_protocol::health::NodeReport;
+use relume_protocol::health::{NodeReport, Unchanged};
 use relume_protocol::id::{FindingId, NodeName};
 use relume_protocol::sample::{Gpu, Sample};
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub enum Health {
     Summary(Summary),
     Report(NodeReport),
+    Unchanged(Unchanged),
     Collector(CollectorReport),
 }
 
@@ -39,7 +40,8 @@ impl Health {
     /// An untagged enum of serde's would build a tree of each message first.
     pub fn parse(json: &[u8]) -> serde_json::Result<Self> {
         serde_json::from_slice(json)
-            .map(Self::Summary)
+            .map(Self::Unchanged)
+            .or_else(|_| serde_json::from_slice(json).map(Self::Summary))
             .or_else(|_| serde_json::from_slice(json).map(Self::Report))
             .or_else(|_| serde_json::from_slice(json).map(Self::Collector))
     }
@@ -55,6 +57,9 @@ pub struct Summary {
     #[serde(default)]
     pub time: Option<Timestamp>,
     pub interval: Duration,
+    /// So many of the node's next samples are left out if they are as calm as this one.
+    #[serde(default)]
+    pub skips: u32,
     /// The frame reached the diagnoser as it was made.
     pub is_live: bool,
     pub load: Load,
@@ -67,6 +72,31 @@ pub struct Summary {
     pub cohorts: Vec<Cohort>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<GpuLoad>,
+}
+
+impl Summary {
+    /// Of a live sample without jobs or figures.
+    pub fn idle(node: NodeName, made: Expiry, interval: Duration) -> Self {
+        Self {
+            node,
+            made,
+            time: None,
+            interval,
+            skips: 0,
+            is_live: true,
+            load: Load::default(),
+            jobs: Vec::new(),
+            open_findings: Vec::new(),
+            current_findings: Vec::new(),
+            cohorts: Vec::new(),
+            gpus: Vec::new(),
+        }
+    }
+
+    /// The next one comes within this time.
+    pub fn period(&self) -> Duration {
+        self.interval * (1 + self.skips)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]

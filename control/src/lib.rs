@@ -12,4 +12,5 @@ pub mod predictors;
 pub mod status;
 #[doc(hidden)]
 pub mod testing;
+pub mod thinning;
 pub mod webhook;

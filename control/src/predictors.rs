@@ -12,6 +12,7 @@ use relume_analytics::recording::name_hash;
 use relume_protocol::event::{Entry, Event, EventKind, Outcome};
 use relume_protocol::frame::Skipped;
 use relume_protocol::id::{JobId, NodeName};
+use serde::{Deserialize, Serialize};
 
 use crate::cluster::{ClusterState, Job};
 
@@ -22,7 +23,7 @@ pub fn unix_seconds(time: Timestamp) -> f64 {
     time.as_duration().as_secs_f64()
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Predictors {
     pub hazard: Hazard<NodeName>,
     pub forecaster: Forecaster,
@@ -31,6 +32,12 @@ pub struct Predictors {
 }
 
 impl Predictors {
+    /// Drops what the journal has taught of runtimes.
+    pub fn start_forecasts_from(&mut self, forecaster: Forecaster) {
+        self.forecaster = forecaster;
+        self.forecasts.clear();
+    }
+
     /// Applies the entry to the cluster's state, and learns from it if it counts there.
     pub fn apply(&mut self, cluster: &mut ClusterState, entry: &Entry) -> Result<(), Skipped> {
         let Event { time, what, about } = &entry.event;

@@ -162,6 +162,8 @@ pub struct Stat {
     pub major_faults: u64,
     pub cpu_ticks: u64,
     pub child_cpu_ticks: u64,
+    /// The part of `cpu_ticks` that was spent in the kernel.
+    pub system_ticks: u64,
     pub threads: u64,
     pub start_ticks: u64,
     pub last_cpu: Option<u64>,
@@ -186,6 +188,7 @@ impl Stat {
             minor_faults: field(10)?,
             major_faults: field(12)?,
             cpu_ticks: field(14)?.checked_add(field(15)?)?,
+            system_ticks: field(15)?,
             child_cpu_ticks: field(16)?.checked_add(field(17)?)?,
             threads,
             start_ticks: field(22)?,

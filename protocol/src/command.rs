@@ -57,6 +57,11 @@ pub enum AgentCommand {
     Watch(Vec<Peer>),
     /// Have Slurm drain the node for this reason, or with `None` take that back.
     Drain(Option<String>),
+    /// Record a `job_adopted` for this attempt, if its runner is here.
+    Adopt {
+        job_id: JobId,
+        attempt: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,16 +109,27 @@ pub enum FromRunner {
     /// The pids of the job's tasks on this node that `slurmstepd` started.
     Tasks(Vec<u32>),
     Entry(Entry),
+    /// The entries with which the running attempt began. They follow the unconfirmed ones on each new connection.
+    Attempt(Vec<Entry>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromAgent {
-    Welcome { node: NodeName, interval: Duration },
-    Refused { cause: String },
+    Welcome {
+        node: NodeName,
+        interval: Duration,
+    },
+    Refused {
+        cause: String,
+    },
     Confirmed(Confirmed),
     Entry(Entry),
-    Evict { placement: u32 },
+    Evict {
+        placement: u32,
+    },
+    /// Kafka has just taken a report that lists this job's placement, and the node's watchers answer it.
+    Heard,
 }
 
 /// What a job's owner asks of its runner directly, on the same host.

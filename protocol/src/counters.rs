@@ -91,6 +91,9 @@ word_enum! {
         FreeBytes = "free_bytes",
         FreeInodes = "free_inodes",
         KnownPhases = "known_phases",
+        /// Of a job's process, like the next. The kernel counts these in ticks, so they add up to `cpu_micros` only roughly.
+        CpuUserMicros = "cpu_user_micros",
+        CpuSystemMicros = "cpu_system_micros",
     }
 }
 

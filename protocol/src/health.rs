@@ -1,4 +1,5 @@
-//! What an agent tells the controller of its node, once a second. Unlike a frame, a report is never spooled.
+//! What an agent tells the controller of its node, once a second: a report, or word that nothing has changed. Unlike a
+//! frame, neither is ever spooled.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -11,6 +12,8 @@ use crate::id::{JobId, NodeName};
 use crate::text::word_enum;
 
 pub const REPORT_EVERY: Duration = Duration::from_secs(1);
+/// A report is sent in full this often even if nothing has changed, for collectors that have just started.
+pub const FULL_REPORT_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeReport {
@@ -29,6 +32,31 @@ pub struct NodeReport {
     /// `None` from an agent that knows no [`crate::command::AgentCommand::Drain`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm_drain: Option<SlurmDrain>,
+}
+
+/// It stands for a report that would say the same as an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Unchanged {
+    pub node: NodeName,
+    pub made: Expiry,
+    /// When that one was made, on the same clock.
+    pub since: Duration,
+}
+
+impl NodeReport {
+    /// What may be sent in its place, to readers that have the `earlier` one. The spool's size changes with every frame,
+    /// so it waits for the next full report.
+    pub fn abridged(&self, earlier: &Self) -> Option<Unchanged> {
+        let counts = Counts { spool_bytes: self.counts.spool_bytes, ..earlier.counts.clone() };
+        let is_same = *self == Self { made: self.made, counts, ..earlier.clone() };
+        let since = earlier.made.monotonic;
+        (is_same && self.made.monotonic + REPORT_EVERY / 2 < since + FULL_REPORT_EVERY).then(|| Unchanged {
+            node: self.node.clone(),
+            made: self.made,
+            since,
+        })
+    }
 }
 
 /// What has come of the request that Slurm drain a node.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Allows, Terms};
+use crate::event::{Allows, Gang, Submitted, Terms};
 
 /// The most that a [`Submission`] may take as JSON. It stays in the journal, and travels in one Kafka message.
 pub const MAX_BYTES: usize = 512 << 10;
@@ -19,6 +19,15 @@ pub struct Submission {
     pub text: String,
     pub environment: BTreeMap<String, String>,
     pub umask: u32,
+}
+
+/// What is encrypted in a `job_submitted`. A reader that knows only the [`Submission`] passes over the rest.
+#[derive(Serialize, Deserialize)]
+pub struct Sealed {
+    #[serde(flatten)]
+    pub submission: Submission,
+    /// What the journal says of the job, so that its agent can say it again.
+    pub admitted: Option<(Submitted, Gang)>,
 }
 
 /// The body of `POST /api/v1/jobs`.

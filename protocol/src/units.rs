@@ -20,6 +20,16 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Reads the age past which something is deleted. Elsewhere `6M` is six minutes. Here it may well be meant as months, and
+/// the mistake would delete too much.
+pub fn parse_age(text: &str) -> Result<Duration, String> {
+    if text.trim_end().ends_with('M') {
+        Err(format!("{text:?} could be minutes or months; write 6min or 180d"))
+    } else {
+        parse_duration(text)
+    }
+}
+
 /// Reads a sampling interval.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let interval = parse_duration(text)?;

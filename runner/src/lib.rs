@@ -16,6 +16,7 @@ pub mod progress;
 mod recorder;
 pub mod rehearsal;
 pub mod resume;
+pub mod running_attempt;
 mod shell;
 mod signals;
 pub mod site;

@@ -14,6 +14,7 @@ use relume_protocol::facts::JobFacts;
 use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::sample::JobSample;
 
+use crate::running_attempt::RunningAttempt;
 use crate::socket::{Address, receive};
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -78,6 +79,7 @@ impl Link {
             work,
             status: link.status.clone(),
             unconfirmed: Vec::new(),
+            attempt: RunningAttempt::default(),
             tasks: Vec::new(),
             connections: 0,
         };
@@ -105,6 +107,7 @@ struct Writer {
     work: Sender<Work>,
     status: Arc<Mutex<Option<(JobSample, JobFacts)>>>,
     unconfirmed: Vec<Entry>,
+    attempt: RunningAttempt,
     tasks: Vec<u32>,
     connections: u64,
 }
@@ -158,6 +161,7 @@ impl Writer {
         });
 
         let mut outgoing: Vec<_> = self.unconfirmed.iter().cloned().map(FromRunner::Entry).collect();
+        outgoing.extend(self.attempt.start().map(|_| FromRunner::Attempt(self.attempt.0.clone())));
         outgoing.extend((!self.tasks.is_empty()).then(|| FromRunner::Tasks(self.tasks.clone())));
         loop {
             if let Err(error) =
@@ -186,6 +190,7 @@ impl Writer {
                 vec![FromRunner::Tasks(pids)]
             }
             Work::Entry(entry) => {
+                self.attempt.follow(&entry);
                 self.unconfirmed.push((*entry).clone());
                 vec![FromRunner::Entry(*entry)]
             }

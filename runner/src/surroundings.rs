@@ -7,6 +7,7 @@ use relume_protocol::id::NodeName;
 
 use crate::checkpoint::copier::Copier;
 use crate::site::claim::ClaimRequest;
+use crate::site::heartbeat::Assurance;
 use crate::slurm::client::SlurmQuery;
 use crate::slurm::steps::Steps;
 use crate::supervisor::Effect;
@@ -15,7 +16,7 @@ use crate::supervisor::Effect;
 pub enum Surroundings {
     Local,
     Slurm(Steps),
-    Site { placement: u32, claims: Sender<ClaimRequest>, copier: Copier },
+    Site { placement: u32, claims: Sender<ClaimRequest>, copier: Copier, heard_by_site: Assurance },
 }
 
 impl Surroundings {

@@ -7,7 +7,7 @@ use relume_collector::EventPage;
 use relume_protocol::config::Config;
 use relume_protocol::event::Event;
 use relume_protocol::id::JobId;
-use relume_protocol::units::parse_duration;
+use relume_protocol::units::parse_age;
 use serde::Deserialize;
 
 use crate::client::Client;
@@ -26,15 +26,6 @@ pub struct Args {
     /// Only list what would be deleted
     #[arg(long)]
     dry_run: bool,
-}
-
-/// Elsewhere `6M` is six minutes. Here it may well be meant as months, and the mistake would delete too much.
-fn parse_age(text: &str) -> Result<Duration, String> {
-    if text.trim_end().ends_with('M') {
-        Err(format!("{text:?} could be minutes or months; write 6min or 180d"))
-    } else {
-        parse_duration(text)
-    }
 }
 
 fn finished_at(client: &Client, job: &JobId) -> anyhow::Result<Option<Timestamp>> {

@@ -16,7 +16,7 @@ use relume_collector::history::Writer;
 use relume_collector::{Collector, History, Http, Settings};
 use relume_control::controller::Rules;
 use relume_protocol::config::{Config, Mode, parse_address};
-use relume_protocol::units::{parse_duration, parse_size};
+use relume_protocol::units::{parse_age, parse_duration, parse_size};
 use relume_store::Access;
 
 use super::keys::{KEY, TOKEN, parse_user};
@@ -31,6 +31,8 @@ pub const JOURNAL: &str = "journal.sqlite";
 const USUAL_ADDRESS: &str = "127.0.0.1:9470";
 const THREAD_FAILED: &str = "a thread has failed; the log above says why";
 const SEGMENT_SAMPLES: u32 = 60;
+/// Three such collectors have one of the telemetry topic's twelve partitions for each thread.
+const USUAL_THREADS: usize = 4;
 
 /// Run a collector: it diagnoses its share of the nodes and keeps the journal and history. One of them decides on actions
 #[derive(clap::Args)]
@@ -39,6 +41,9 @@ pub struct Args {
     /// The settings that `relume init` wrote
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
+    /// How many threads diagnose. Each needs a partition of the telemetry topic [default: the number of CPUs, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    threads: Option<u16>,
     #[command(flatten)]
     collecting: Collecting,
 }
@@ -73,6 +78,9 @@ struct Collecting {
     /// History that is older goes too, as in 30d [default: none]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     history_age: Option<Duration>,
+    /// Trim the journal's entries that are older, as in 90d. The state that they have left is kept [default: none]
+    #[arg(long, value_name = "D", value_parser = parse_age)]
+    journal_age: Option<Duration>,
     /// Have runtime forecasts start from this job log: SWF or the output of `sacct -P`, plain or gzip
     #[arg(long, value_name = "LOG")]
     job_log: Option<PathBuf>,
@@ -113,6 +121,8 @@ impl Collecting {
             model_file: self.model.model.clone().map(relume_collector::ModelFile::new),
             model: self.model.load()?,
             journal: Some(state.join(JOURNAL)),
+            journal_age: self.journal_age,
+            threads: 1,
             history: Some(History { writer, segment_samples: SEGMENT_SAMPLES, max_age: self.history_age }),
             http: Some(http),
             exports,
@@ -183,7 +193,7 @@ fn reload(path: &Path, running: &Config, collector: &Collector) -> anyhow::Resul
     Ok(())
 }
 
-pub fn run(Args { config: path, collecting }: Args) -> anyhow::Result<()> {
+pub fn run(Args { config: path, threads, collecting }: Args) -> anyhow::Result<()> {
     let told = daemon::signals()?;
     let (config, rules, access) = load(&path)?;
     let state = daemon::state_dir(collecting.state_dir.clone(), "collector")?;
@@ -204,7 +214,11 @@ pub fn run(Args { config: path, collecting }: Args) -> anyhow::Result<()> {
         &store.unwrap_or_default(),
         exports(Some(&config))?,
     )?;
-    let collector = Collector::start(bus, settings)?;
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let collector = Collector::start(
+        bus,
+        Settings { threads: threads.map_or(cpus.min(USUAL_THREADS), usize::from), ..settings },
+    )?;
     let try_reload = || {
         if let Err(error) = reload(&path, &config, &collector) {
             tracing::error!("{error:#}; the settings before it stay in use");

@@ -8,6 +8,8 @@ use relume_protocol::config::{
     Config, Kafka, Mode, S3, StoreUrl, parse_address, parse_brokers, parse_property_name, parse_topic_prefix,
 };
 
+use relume_runner::applications::quote_for_shell;
+
 use super::keys::{KEY, TOKEN};
 use crate::daemon::Wrong;
 use crate::files::write_new;
@@ -82,13 +84,9 @@ fn make_store(folder: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-fn quoted(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
-}
-
 /// It asks no broker, and plans for three.
 fn print_commands(kafka: &Kafka, replication: Replication, out: &mut impl Write) -> std::io::Result<()> {
-    let servers = format!("--bootstrap-server {}", quoted(&kafka.brokers));
+    let servers = format!("--bootstrap-server {}", quote_for_shell(&kafka.brokers));
     for TopicPlan { name, partitions, copies, settings } in
         relume_bus::plan_topics(kafka, &Topic::ALL, replication, 3)
     {
@@ -102,7 +100,7 @@ fn print_commands(kafka: &Kafka, replication: Replication, out: &mut impl Write)
     let user = kafka.properties.get("sasl.username").map_or("relume", String::as_str);
     let grant = format!(
         "kafka-acls.sh {servers} --add --allow-principal {} --resource-pattern-type prefixed",
-        quoted(&format!("User:{user}"))
+        quote_for_shell(&format!("User:{user}"))
     );
     let prefix = &kafka.topic_prefix;
     writeln!(

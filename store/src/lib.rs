@@ -18,6 +18,8 @@ pub mod fence;
 mod folder;
 mod parallel;
 mod replica;
+#[cfg(test)]
+mod replica_tests;
 mod sets;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,6 @@ use relume_bus::{Bus, ClusterKey, Received, Start, Topic};
 use relume_protocol::config::Config;
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::cluster::*;
 use crate::harness::*;
@@ -27,14 +26,6 @@ fn start_three(scene: &Scene) -> ([Killed; 3], String) {
     });
     brokers.iter_mut().for_each(await_kafka);
     (brokers, ports.map(|port| format!("{SERVICES}:{port}")).join(","))
-}
-
-/// The state and the detail of each of `doctor`'s checks of this name.
-fn checks(scene: &Scene, name: &str) -> Vec<String> {
-    let report: Value =
-        serde_json::from_slice(&scene.output(&format!("doctor --json {CONFIG}")).stdout).unwrap();
-    let found = report["checks"].as_array().unwrap().iter().filter(|check| check["check"] == name);
-    found.map(|it| format!("{}: {}", it["state"].as_str().unwrap(), it["detail"].as_str().unwrap())).collect()
 }
 
 fn lose_the_journals_leader_and_a_node(signal: Signal) {
@@ -248,4 +239,32 @@ fn agents_get_their_orders_on_partitions_that_were_added_under_a_running_site() 
     let _added = site.start_agent(&added);
     // It learns of its neighbours by an order.
     site.await_nodes(3);
+}
+
+#[test]
+#[ignore = "needs Kafka: run tests/services/run.sh"]
+fn dead_partitions_of_health_and_commands_hold_up_neither_the_journal_nor_an_agents_reports() {
+    let scene = Scene::alone();
+    let (mut brokers, addresses) = start_three(&scene);
+    // Each has its only copy on a broker of its own.
+    for (topic, broker) in [("health", 2), ("commands", 3)] {
+        let create = format!("--create --topic apart.{topic} --replica-assignment {broker}");
+        kafka_tools(&scene, &format!("kafka-topics.sh --bootstrap-server {addresses} {create}"));
+    }
+    let site = Site::start(&scene, &addresses, &format!("{STORE} --topic-prefix apart"), "", 1);
+    let status = || site.apis[0].json("/api/v1/status");
+    site.api();
+
+    brokers[2].0.kill();
+    let _agent = site.start_agent("n1");
+    wait_for(|| (status()["nodes"][0]["slots"] == 0).then_some(()));
+    brokers[2] = launch_kafka(&scene, "kafka3", addresses.rsplit(':').next().unwrap().parse().unwrap(), "");
+    wait_for(|| (status()["nodes"][0]["slots"] == 1).then_some(()));
+    wait_for(|| checks(&scene, "topics").iter().all(|it| !it.contains("in sync")).then_some(()));
+
+    brokers[1].0.kill();
+    wait_for(|| status()["no_controller"].as_str()?.contains("apart.health has no leader").then_some(()));
+    scene.job("true", "");
+    assert_eq!(scene.run("--agent n1.socket").status(), Some(0));
+    assert_eq!(site.apis[0].event("job_finished", 1)["outcome"], "succeeded");
 }

@@ -3,6 +3,8 @@
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
 
+use relume_bus::{Bus, ClusterKey};
+use relume_protocol::config::Config;
 use serde_json::Value;
 
 use crate::harness::*;
@@ -69,6 +71,14 @@ pub fn kafka_tools(scene: &Scene, lines: &str) -> String {
     let java = r#"java -XX:TieredStopAtLevel=1 -cp "$RELUME_TEST_KAFKA_JARS/*" org.apache.kafka.tools"#;
     let lines = lines.replace("kafka-topics.sh", &format!("{java}.TopicCommand"));
     scene.shell(&lines.replace("kafka-acls.sh", &format!("{java}.AclCommand")))
+}
+
+/// The state and the detail of each of `doctor`'s checks of this name.
+pub fn checks(scene: &Scene, name: &str) -> Vec<String> {
+    let report: Value =
+        serde_json::from_slice(&scene.output(&format!("doctor --json {CONFIG}")).stdout).unwrap();
+    let found = report["checks"].as_array().unwrap().iter().filter(|check| check["check"] == name);
+    found.map(|it| format!("{}: {}", it["state"].as_str().unwrap(), it["detail"].as_str().unwrap())).collect()
 }
 
 /// SeaweedFS with the bucket `saves`. Returns the settings that lead there.
@@ -166,6 +176,11 @@ impl<'a> Site<'a> {
             "env",
             &format!("{variables}{AGENT} {} --peer-listen {ANY_PORT}", Self::agent_args(node)),
         )
+    }
+
+    pub fn bus(&self) -> Bus {
+        let config = Config::load(&self.scene.path("site/relume.toml")).unwrap();
+        Bus::kafka(&config.kafka, ClusterKey::load(&config.key_file).unwrap()).unwrap()
     }
 
     /// The name of one of its topics.

@@ -18,6 +18,7 @@ mod harmless;
 mod harness;
 mod hosts;
 mod installed;
+mod journal;
 mod kafka;
 mod lammps;
 mod looking;

@@ -3,11 +3,11 @@
 use std::net::TcpStream;
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cluster::*;
 use crate::harness::*;
-use crate::outages::{STORE, submit};
+use crate::outages::{SAVING, STORE, submit};
 use crate::site::up;
 
 #[test]
@@ -165,52 +165,51 @@ fn only_a_finished_job_leaves_the_store_and_only_a_silent_node_the_site() {
 
 #[test]
 #[ignore = "needs Kafka: run tests/services/run.sh"]
-fn a_running_job_outlasts_the_loss_of_the_events_topic_and_of_its_collectors_copy() {
-    let (scene, brokers) = (Scene::alone(), shared_kafka());
-    let mut site = Site::start(&scene, &brokers, STORE, "", 2);
-    let _agents = ["n1", "n2"].map(|node| site.start_agent(node));
-    let (job_id, _) = submit(&site);
-    site.apis[1].event("attempt_started", 1);
-    site.collectors.pop();
-    let topic = format!("kafka-topics.sh --bootstrap-server {brokers} --topic {}", site.topic("events"));
-    kafka_tools(&scene, &format!("{topic} --delete"));
-    wait_for(|| {
-        site.apis[0].json("/api/v1/status")["no_controller"].as_str()?.contains("has no topic").then_some(())
-    });
-    kafka_tools(&scene, &format!("{topic} --create --config retention.ms=-1"));
-
-    // Their own copies keep the job, in a collector that has run on and in one that starts now.
-    site.collectors.push(site.start_collector(1));
-    let warnings = |api: &Api| api.json("/api/v1/status")["warnings"].clone();
-    for api in &site.apis {
-        wait_for(|| api.get("/healthz"));
-        wait_for(|| warnings(api)[0].as_str()?.contains("relume backup").then_some(()));
-    }
-    site.command("backup journal.backup");
-    let backup = scene.read("journal.backup");
-    assert!(
-        scene.complaint(&format!("restore journal.backup {CONFIG}"), 1).contains("a collector is running")
-    );
-    site.collectors.clear();
-    std::fs::remove_dir_all(scene.path("c0")).unwrap();
-
-    scene.write("cut.backup", backup.trim_end().rsplit_once('\n').unwrap().0);
-    assert!(scene.complaint(&format!("restore cut.backup {CONFIG}"), 2).contains("not whole"));
-    // It gives up if the job happens to save during each of its tries.
-    wait_for(|| scene.output(&format!("restore journal.backup {CONFIG}")).status.success().then_some(()));
-    site.collectors.push(site.start_collector(0));
-    site.await_nodes(2);
-    assert_eq!(warnings(site.api()), json!([]));
-    signal(
-        scene.shell(&format!("sed -E 's/.*\"pid\":([0-9]+).*/\\1/' n?/nodes/n?/jobs/{job_id}.1")),
-        Signal::KILL,
-    );
-    assert!(site.api().event("attempt_started", 2)["checkpoint"].is_string());
+fn a_heartbeat_rests_while_its_node_is_heard_and_goes_on_without_its_agent() {
+    let scene = Scene::alone();
+    let site = Site::start(&scene, &shared_kafka(), STORE, "", 1);
+    let mut agents = ["n1", "n2"].map(|node| (node, site.start_agent(node)));
+    let (job_id, node) = submit(&site);
+    let count = || scene.read(&format!("store/{job_id}/heartbeat-1")).parse::<u64>().unwrap();
+    let rests_for_five_seconds = || {
+        let before = count();
+        site.api().pass_samples(40);
+        (count() == before).then_some(before)
+    };
+    let resting = wait_for(rests_for_five_seconds);
+    agents.iter_mut().find(|(name, _)| *name == node).unwrap().1.kill();
+    // For longer than a takeover would take.
+    wait_for(|| (count() > resting + 20).then_some(()));
+    let _agent = site.start_agent(&node);
+    wait_for(rests_for_five_seconds);
     site.command("cancel job --wait");
-    let events = site.api().events();
+    assert!(site.api().events().disturbances().is_empty());
+}
+
+#[test]
+#[ignore = "needs Kafka: run tests/services/run.sh"]
+fn the_events_of_a_user_past_the_quota_are_delayed_and_none_is_lost() {
+    let scene = Scene::new();
+    let site = Site::start(&scene, &shared_kafka(), STORE, "[users]\njournal_per_hour = '2KiB'", 1);
+    let mut agent = site.start_agent("n1");
+    site.await_nodes(1);
+    scene.job(SAVING, "checkpoint.path = 's.*'");
+    let mut run = scene.run("--agent n1.socket");
+    wait_for(|| agent.log().contains("past users.journal_per_hour").then_some(()));
+    let saves = scene.events().named("checkpoint_completed").len() + 3;
+    scene.event("checkpoint_completed", saves);
+    assert!(site.api().events().named("checkpoint_completed").len() < saves - 1);
+
+    agent.kill();
+    scene.write("site/relume.toml", &scene.read("site/relume.toml").replace("2KiB", "1MiB"));
+    let _agent = site.start_agent("n1");
+    site.api().event("checkpoint_completed", saves);
+    scene.write("go", "");
+    assert_eq!(run.status(), Some(0));
+    site.api().event("job_finished", 1);
     assert_eq!(
-        (events.named("job_submitted").len(), events.disturbances()),
-        (1, vec!["restart:runner_lost".to_owned()])
+        site.api().events().named("checkpoint_completed"),
+        scene.events().named("checkpoint_completed")
     );
 }
 
@@ -220,18 +219,8 @@ fn doctor_fails_a_bucket_that_is_missing_or_cannot_be_listed() {
     let scene = Scene::new();
     let (_s3, tables) = start_s3(&scene);
     let _site = Site::start(&scene, &shared_kafka(), "--store s3://saves/relume", &tables, 1);
-    let store = || {
-        let report: Value =
-            serde_json::from_slice(&scene.output(&format!("doctor --json {CONFIG}")).stdout).unwrap();
-        report["checks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|check| check["check"] == "store")
-            .unwrap()
-            .to_string()
-    };
-    wait_for(|| store().contains("\"ok\"").then_some(()));
+    let store = || checks(&scene, "store").concat();
+    wait_for(|| store().starts_with("ok").then_some(()));
     scene.write("site/s3.keys", "blind\nsecret\n");
     assert!(store().contains("failed") && store().contains("s3:ListBucket"), "{}", store());
 

@@ -285,7 +285,10 @@ fn one_job_alone_sends_its_trace_as_gzipped_json_and_the_manuals_queries_read_it
         names(["incident hang", "restart", "stop", "start", "resume"])
     );
     assert!(
-        scene.read("otelcol.out").contains("Name: process.cpu.time")
+        scene
+            .read("otelcol.out")
+            .split("Name: ")
+            .any(|it| it.starts_with("process.cpu.time") && it.contains("cpu.mode: Str(system)"))
             && !scene.read("otelcol.out").contains('\u{1b}')
     );
 

@@ -8,4 +8,5 @@ cd "$(dirname "$0")/../.."
 scenarios=$(cargo test --workspace --test scenarios --no-run --message-format json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*scenarios-[^"]*\)".*/\1/p')
 echo "Skipping the scenarios slow:: (OpenFOAM, CP2K and OpenMM): tests/services/slow.sh installs and runs them."
+echo "Skipping the virtual machines with systemd and NFS: tests/services/vm.sh runs them."
 exec tests/services/with-kafka.sh "$scenarios" --ignored --skip slow:: --test-threads 4 "$@"

@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 const HOUR: f64 = 3600.0;
 const DAY: f64 = 24.0 * HOUR;
 const SITE_SPANS: [f64; 3] = [HOUR, 12.0 * HOUR, 14.0 * DAY];
@@ -29,7 +31,7 @@ fn span(cause: usize) -> f64 {
 }
 
 /// Events, each of which fades to nothing.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct Fading {
     time: f64,
     left: Causes,
@@ -47,7 +49,7 @@ impl Fading {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Incident {
     time: f64,
     /// How strong each cause was on its first node.
@@ -57,7 +59,8 @@ struct Incident {
     nodes: i32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(bound(deserialize = "N: Deserialize<'de> + Ord"))]
 pub struct Hazard<N> {
     nodes: f64,
     /// The site's failures, and all repairs.

@@ -16,6 +16,8 @@ mod weights;
 
 use std::collections::{HashMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use guesses::Guess;
 use partition::{Ended, LEVELS, Partition};
 pub use replay::Score;
@@ -53,7 +55,7 @@ pub struct LoggedJob {
 }
 
 /// What is known of a job when it is submitted. Names are hashed, and 0 is unknown.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Traits {
     pub user: u64,
     pub program: u64,
@@ -63,7 +65,7 @@ pub struct Traits {
     pub request_s: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Forecast {
     pub expected_s: f64,
     /// Nine jobs in ten take no longer.
@@ -113,10 +115,10 @@ impl Forecast {
 }
 
 /// Stands for one job, until it ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(u64);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Submitted {
     traits: Traits,
     time: f64,
@@ -126,17 +128,20 @@ struct Submitted {
     numbers: [u64; LEVELS],
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Open {
     job: Submitted,
     /// Its number among all starts.
     start: Option<u64>,
     upper_s: f64,
+    /// It would be most of a snapshot, and one lesson matters little.
+    #[serde(skip)]
     lesson: Vec<Guess>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Forecaster {
+    #[serde(with = "partition::as_pairs")]
     partitions: HashMap<partition::Key, Partition>,
     /// Each user's last partitions that had only one job when that ended, the oldest first.
     one_offs: HashMap<u64, VecDeque<partition::Key>>,
@@ -144,11 +149,17 @@ pub struct Forecaster {
     weights: Weights,
     /// What the bounds have had to be widened by, as a logarithm.
     margin: f64,
+    #[serde(skip)]
     lessons: usize,
     count: u64,
 }
 
 impl Forecaster {
+    /// Equal for two that have learned from the same jobs, and 0 for one that has learned nothing.
+    pub fn fingerprint(&self) -> u64 {
+        self.count ^ self.margin.to_bits()
+    }
+
     pub fn submit(&mut self, now: f64, traits: Traits) -> (Ticket, Forecast) {
         if self.partitions.len() > MOST_PARTITIONS {
             self.drop_idle_partitions();

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Submitted, Traits};
 
 pub const LEVELS: usize = 5;
@@ -25,7 +27,7 @@ pub fn keys(&Traits { user, program, queue, processors, request_s }: &Traits) ->
     ]
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ended {
     pub job: Submitted,
     pub time: f64,
@@ -33,7 +35,7 @@ pub struct Ended {
     pub runtime: f32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Partition {
     /// The latest first.
     pub ended: VecDeque<Ended>,
@@ -66,5 +68,22 @@ impl Partition {
         self.ended.truncate(DEPTHS[level] - 1);
         self.ended.reserve_exact(1);
         self.ended.push_front(ended);
+    }
+}
+
+/// JSON has only text as keys.
+pub mod as_pairs {
+    use std::collections::HashMap;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{Key, Partition};
+
+    pub fn serialize<S: Serializer>(partitions: &HashMap<Key, Partition>, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(partitions)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<HashMap<Key, Partition>, D::Error> {
+        Vec::<(Key, Partition)>::deserialize(from).map(HashMap::from_iter)
     }
 }

@@ -1,12 +1,14 @@
 //! How much each guess counts: a softmax over a linear score of its signs, fitted online.
 
+use serde::{Deserialize, Serialize};
+
 use super::guesses::{Guess, SIGNS, SOURCES};
 
 const LEARNING_RATE: f32 = 0.12;
 /// A guess is near a runtime within about one part in this many.
 const SHARPNESS: f32 = 4.0;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Weights {
     by_source: [[f32; SIGNS]; SOURCES],
     /// A fading sum of each weight's squared gradients, which evens out their steps.

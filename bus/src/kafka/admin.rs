@@ -122,7 +122,7 @@ pub fn create_topics(
         }
         std::thread::sleep(Duration::from_millis(100));
     }
-    drop(new);
+
     Ok(plans)
 }
 
@@ -144,8 +144,7 @@ pub(super) fn read_settings(settings: &config::Kafka) -> Result<Vec<TopicSetting
         .collect())
 }
 
-/// Deletes the journal's entries before this offset.
-pub fn trim_journal(settings: &config::Kafka, before: i64) -> Result<(), BusError> {
+pub(super) fn trim_journal(settings: &config::Kafka, before: i64) -> Result<(), BusError> {
     let (admin, options) = admin(settings)?;
     let mut offsets = TopicPartitionList::new();
     let listed =

@@ -238,6 +238,10 @@ impl Kafka {
         marks.map(|(first, end)| first..end).map_err(|error| fault(&self.settings, error))
     }
 
+    pub fn trim_journal(&self, before: i64) -> Result<(), BusError> {
+        admin::trim_journal(&self.settings, before)
+    }
+
     fn sender(&self, urgency: Urgency) -> Result<&Sender, BusError> {
         match (urgency, self.perishable.get()) {
             (Urgency::Lasting, _) => Ok(&self.producer),

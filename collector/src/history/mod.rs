@@ -10,7 +10,8 @@ mod tests;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use relume_analytics::history::{GPUS, HistoryError, JOBS, NODES, PROCESSES, VERSION, segments};
@@ -23,6 +24,8 @@ use column::{Column, flags, numbers, texts, times};
 use process_rows::ProcessRows;
 use retention::Retention;
 
+use crate::lock;
+
 const SEGMENT_ROWS: usize = 250_000;
 /// Of segments that wait for the disk. Past it, the oldest go.
 const UNWRITTEN_BYTES: u64 = 256 << 20;
@@ -30,8 +33,9 @@ const UNWRITTEN_BYTES: u64 = 256 << 20;
 /// Collects samples, and writes them as segments.
 pub struct Writer {
     folder: PathBuf,
-    retention: Retention,
-    next_number: u64,
+    /// These two are shared with the writers beside it.
+    retention: Arc<Mutex<Retention>>,
+    next_number: Arc<AtomicU64>,
     open: Segment,
     processes: ProcessRows,
     /// Oldest first.
@@ -72,8 +76,10 @@ impl Writer {
         let segments = segments(folder)?;
         Ok(Self {
             folder: folder.to_owned(),
-            next_number: segments.last().map_or(1, |(number, _)| number + 1),
-            retention: Retention::new(folder, max_bytes, segments.into_iter().map(|(_, path)| path)),
+            next_number: Arc::new(segments.last().map_or(1, |(number, _)| number + 1).into()),
+            retention: Arc::new(
+                Retention::new(folder, max_bytes, segments.into_iter().map(|(_, path)| path)).into(),
+            ),
             open: Segment::default(),
             processes: ProcessRows::default(),
             unwritten: VecDeque::new(),
@@ -82,14 +88,28 @@ impl Writer {
         })
     }
 
+    /// Another writer into the same folder, for another thread's nodes.
+    pub fn beside(&self) -> Self {
+        Self {
+            folder: self.folder.clone(),
+            retention: self.retention.clone(),
+            next_number: self.next_number.clone(),
+            open: Segment::default(),
+            processes: ProcessRows::default(),
+            unwritten: VecDeque::new(),
+            max_unwritten_bytes: self.max_unwritten_bytes,
+            dropped_samples: 0,
+        }
+    }
+
     /// Removes the segments that were written before then.
     pub fn expire(&mut self, before: Timestamp) {
-        self.retention.expire(before);
+        lock(&self.retention).expire(before);
     }
 
     /// On disk.
     pub fn bytes(&self) -> u64 {
-        self.retention.bytes
+        lock(&self.retention).bytes
     }
 
     pub fn push(&mut self, sample: &Arc<Sample>) {
@@ -151,11 +171,11 @@ impl Writer {
                 parquet::write(&path, bytes).map_err(HistoryError::at(&path))
             });
             if written.is_err() {
-                self.retention.remove(name);
+                lock(&self.retention).remove(name);
                 self.bound_unwritten();
                 return written;
             }
-            self.retention.add(name.clone());
+            lock(&self.retention).add(name.clone());
             self.unwritten.pop_front();
         }
         Ok(())
@@ -174,8 +194,8 @@ impl Writer {
         if segment.samples.is_empty() {
             return Ok(());
         }
-        let name = PathBuf::from(format!("day={}/{:08}.parquet", now.strftime("%Y-%m-%d"), self.next_number));
-        self.next_number += 1;
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let name = PathBuf::from(format!("day={}/{number:08}.parquet", now.strftime("%Y-%m-%d")));
         let (rows, heads) = (self.processes.samples.len(), segment.heads(&self.processes.samples));
         let processes = parquet::encode(rows, heads.into_iter().chain(self.processes.take_columns()));
         let others = segment.gpus().into_iter().chain([segment.jobs(), segment.nodes()]);

@@ -133,16 +133,9 @@ impl Api {
         let allow_root_jobs = lock(&self.access).allow_root_jobs;
         let events = {
             let controller = lock(&self.shared.controller);
-            if let ApiRequest::Forget(node) = &ask
-                && controller.liveness.is_heard(self.shared.now().monotonic, node)
-            {
-                return Err((
-                    Refusal::Conflict,
-                    format!("{node} is still heard from, and would join again; stop its agent first"),
-                ));
-            }
             let admission = Admission {
-                cluster: &controller.cluster,
+                controller: &controller,
+                now: self.shared.now(),
                 encrypt: &|job, text| self.shared.bus.key().encrypt(job.as_str(), text),
                 allow_root_jobs,
             };
@@ -187,7 +180,7 @@ impl Api {
         Ok(Answer { event, after })
     }
 
-    /// Holds a user to `[users]`. A cancel always passes, since it frees the site.
+    /// Holds a user to `users.journal_per_hour`. A cancel always passes, since it frees the site.
     fn charge(
         &self,
         uid: u32,
@@ -200,14 +193,6 @@ impl Api {
         match events.last() {
             Some((EventKind::CancelRequested { .. }, Some(about)))
                 if controller.cluster.jobs.get(&about.job_id).is_some_and(|job| job.cancel.is_none()) => {}
-            Some((EventKind::JobSubmitted(_), _))
-                if controller.cluster.unfinished_submissions_of(uid) >= limits.max_jobs =>
-            {
-                return Err(unavailable(&format!(
-                    "user {uid} has the limit of {} unfinished jobs",
-                    limits.max_jobs
-                )));
-            }
             _ if !wait.is_zero() => {
                 let quota = size(limits.journal_per_hour);
                 return Err(unavailable(&format!(

@@ -62,6 +62,7 @@ pub fn serve(Http { listener, access }: Http, shared: Arc<Shared>) -> Result<Arc
         .route("/status", get(reads::status))
         .route("/events", get(reads::events))
         .route("/journal", get(reads::journal))
+        .route("/journal/base", get(reads::base))
         .route("/nodes", get(reads::nodes))
         .route("/findings", get(reads::findings))
         .route("/jobs", get(reads::jobs))
@@ -118,7 +119,7 @@ fn identify(
 
 /// `path` is below `/api/v1`.
 fn needs_token(method: &Method, path: &str, caller: SocketAddr) -> bool {
-    !(method.is_safe() && path != "/journal" && caller.ip().to_canonical().is_loopback())
+    !(method.is_safe() && !path.starts_with("/journal") && caller.ip().to_canonical().is_loopback())
 }
 
 async fn authorise(

@@ -36,7 +36,7 @@ const ACTS: [(&str, &str, Option<&str>); 16] = [
     info(title = "relume", description = "A GET from the collector's own host takes no token. Readers ignore fields and events that they do not know."),
     servers((url = "/api/v1")),
     security(("token" = [])),
-    paths(reads::status, reads::nodes, reads::jobs, reads::findings, reads::events, reads::journal, reads::explain, reads::timeline, alerts::receive),
+    paths(reads::status, reads::nodes, reads::jobs, reads::findings, reads::events, reads::journal, reads::base, reads::explain, reads::timeline, alerts::receive),
     components(schemas(Answer, Options, NewJobOnNodes, NewSilence)),
 )]
 struct Document;

@@ -36,7 +36,7 @@ fn html(page: askama::Result<String>) -> Response {
 
 async fn cluster(State(api): State<Arc<Api>>, Query(listing): Query<Listing>) -> Response {
     aside(api, move |api| {
-        let recent = api.shared.metrics.tally.recent();
+        let recent = crate::lock(&api.shared.metrics.tally).recent();
         html(pages::cluster(&api.shared.status(), &recent, &listing, Timestamp::now()))
     })
     .await

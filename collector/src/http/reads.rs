@@ -15,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Api, aside, failure};
 use crate::explanation::{Explanation, ExplanationError, Records, Timeline};
-use crate::journal::{EventPage, Filter};
+use crate::journal::{Base, EventPage, Filter, Journal};
 use crate::lock;
 
 const PAGE_ITEMS: usize = 1000;
@@ -106,12 +106,26 @@ pub async fn journal(
     Extension(caller): Extension<Caller>,
     Query(filter): Query<Filter>,
 ) -> Response {
+    for_operator(api, &caller, move |journal| journal.page_with_secrets(&filter)).await
+}
+
+/// Where the journal begins, for `relume backup`. It takes an operator's token
+#[utoipa::path(get, path = "/journal/base", responses((status = 200, description = "The snapshot that stands for the trimmed entries", body = Base)))]
+pub async fn base(State(api): State<Arc<Api>>, Extension(caller): Extension<Caller>) -> Response {
+    for_operator(api, &caller, Journal::base).await
+}
+
+async fn for_operator<T: Serialize>(
+    api: Arc<Api>,
+    caller: &Caller,
+    read: impl FnOnce(&Journal) -> rusqlite::Result<T> + Send + 'static,
+) -> Response {
     if !caller.is_operator {
         return api.refuse((Refusal::Forbidden, "that takes an operator's token".into()));
     }
     aside(api, move |api| {
-        let page = lock(&api.shared.journal).page_with_secrets(&filter);
-        page.map_or_else(failure, |page| Json(page).into_response())
+        let answer = read(&lock(&api.shared.journal));
+        answer.map_or_else(failure, |answer| Json(answer).into_response())
     })
     .await
 }

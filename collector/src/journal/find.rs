@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use relume_protocol::event::{Entry, EventKind};
 use relume_protocol::id::{JobId, NodeName};
-use rusqlite::{Params, named_params, params};
+use rusqlite::{Connection, OptionalExtension, Params, named_params, params};
 use serde::Deserialize;
 
-use super::{EventPage, Journal};
+use super::parts::EntryId;
+use super::{BASE, EventPage, Journal};
 
 const PAGE_EVENTS: u32 = 1000;
 const JOB_ID: &str = "json ->> 'job_id'";
@@ -59,6 +60,25 @@ fn in_order(rows: impl IntoIterator<Item = (i64, Entry)>) -> Vec<Entry> {
     BTreeMap::from_iter(rows).into_values().collect()
 }
 
+/// Without its zone, a time sorts before every time within that second.
+fn start_of_second(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%dT%H:%M:%S").to_string()
+}
+
+/// The row of an entry, unless it has been trimmed.
+pub(super) fn row_after_base(
+    database: &Connection,
+    EntryId { time, origin, sequence }: &EntryId,
+) -> rusqlite::Result<Option<i64>> {
+    let query = format!(
+        "SELECT id FROM entries INDEXED BY by_time WHERE {TIME} = ? AND json ->> 'origin' = ? AND json ->> 'sequence' = ? \
+AND id > coalesce((SELECT row FROM snapshots WHERE kind = ?), 0)"
+    );
+    database
+        .query_row(&query, params![time.to_string(), origin, *sequence as i64, BASE], |row| row.get(0))
+        .optional()
+}
+
 impl Journal {
     fn texts(&self, clause: &str, values: impl Params) -> rusqlite::Result<Vec<(i64, String)>> {
         let mut select =
@@ -69,7 +89,7 @@ impl Journal {
     fn rows(&self, clause: &str, values: impl Params) -> Rows {
         let parse = |(row, json): (i64, String)| {
             let mut entry: Entry = serde_json::from_str(&json).ok()?;
-            if let EventKind::JobSubmitted(submitted) = &mut entry.event.what {
+            if let Some(submitted) = entry.event.what.submitted_mut() {
                 submitted.sealed.clear();
             }
             Some((row, entry))
@@ -79,6 +99,20 @@ impl Journal {
 
     fn last(&self, condition: &str, value: &str, most: u32) -> Rows {
         self.rows(&format!("{condition} ORDER BY id DESC LIMIT ?2"), params![value, most])
+    }
+
+    /// How many of the entries after this row are dated before that time.
+    pub(super) fn count_older(&self, after: i64, time: Timestamp) -> rusqlite::Result<i64> {
+        let query = format!("SELECT count(*) FROM entries INDEXED BY by_time WHERE {TIME} < ? AND id > ?");
+        self.database.query_row(&query, params![start_of_second(time), after], |row| row.get(0))
+    }
+
+    /// A page of the rows after the first of these, up to the second. Each has its number, its offset in Kafka and its entry.
+    pub(super) fn stored(&self, after: i64, last: i64) -> rusqlite::Result<Vec<(i64, Option<i64>, String)>> {
+        let mut select = self
+            .database
+            .prepare_cached("SELECT * FROM entries WHERE id > ? AND id <= ? ORDER BY id LIMIT ?")?;
+        select.query_map(params![after, last, PAGE_EVENTS], |row| row.try_into())?.collect()
     }
 
     pub fn page(&self, filter: &Filter) -> rusqlite::Result<EventPage> {
@@ -94,8 +128,7 @@ impl Journal {
         &self,
         Filter { after, limit, job_id, node, since, event }: &Filter,
     ) -> rusqlite::Result<EventPage> {
-        // Without its zone, a time sorts before every time within that second.
-        let since = since.map(|time| time.strftime("%Y-%m-%dT%H:%M:%S").to_string());
+        let since = since.map(start_of_second);
         let first = format!("SELECT min(id + 0) FROM entries INDEXED BY by_time WHERE {TIME} >= ?");
         let start = match &since {
             Some(since) if *after == 0 => {

@@ -1,25 +1,48 @@
 //! The journal in SQLite. For `relume up` it is the durable record. Beside Kafka it is a copy of the events topic,
 //! which a collector with an empty state folder builds again.
+//!
+//! Beside the entries it has up to two snapshots, each as of some row:
+//! - The *base* stands for the entries that have been trimmed. A journal that has one is of format 2, which an earlier
+//!   release refuses.
+//! - The *latest* only spares a collector the replay of earlier rows when it starts, and may be dropped at any time.
 
 mod find;
 mod follow;
+pub mod parts;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+pub mod trim;
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
+use relume_analytics::forecast::Forecaster;
 use relume_protocol::event::{Entry, Event, json_line};
-use rusqlite::{Connection, ErrorCode, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
 pub use find::Filter;
-use follow::LastStored;
-pub use follow::{Follower, RESTORED_KEY, TOPIC_REPLACED};
+pub use follow::{Follower, LastStored, RESTORED_KEY, Step};
+use parts::EntryId;
+pub use snapshot::{Snapshot, SnapshotError, SnapshotOf};
 
-const VERSION: u32 = 1;
+const WHOLE_VERSION: u32 = 1;
+const TRIMMED_VERSION: u32 = 2;
 /// A journal that is only in memory keeps this many of its last entries.
 const MEMORY_ENTRIES: u32 = 10_000;
+/// At a time, so that the controller waits for no more than some tens of milliseconds.
+const TRIMMED_ROWS: u32 = 5000;
+/// The latest snapshot is renewed once the entries after it are this many times its size, and no less than the next.
+const ENTRIES_PER_SNAPSHOT: usize = 4;
+const LEAST_REPLAY_BYTES: usize = 4 << 20;
+const BASE: &str = "base";
+/// Another release may fold the same entries in another way.
+const LATEST: &str = concat!("latest ", env!("CARGO_PKG_VERSION"));
 const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, kafka_offset INTEGER, json TEXT NOT NULL) STRICT;";
+    CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, kafka_offset INTEGER, json TEXT NOT NULL) STRICT;
+    CREATE TABLE IF NOT EXISTS snapshots (kind TEXT PRIMARY KEY, row INTEGER NOT NULL, json TEXT) STRICT;
+    CREATE TABLE IF NOT EXISTS replaced_topic (noticed TEXT NOT NULL) STRICT;";
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
@@ -29,6 +52,8 @@ pub enum JournalError {
     InUse(PathBuf),
     #[error("{path:?} was written by a newer relume (format {version}); use that release")]
     Newer { path: PathBuf, version: u32 },
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
 }
 
 /// Part of the journal, as the API gives it.
@@ -41,80 +66,180 @@ pub struct EventPage {
     pub next: i64,
 }
 
+/// Where the journal begins.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Base {
+    /// What to pass as `after` for the entries that follow it.
+    pub after: i64,
+    /// The state that the trimmed entries have left, as JSON. Null if none were.
+    pub snapshot: Option<String>,
+}
+
 /// Shows `each` every event of a collector that is not running.
 pub fn read_stored(path: &Path, mut each: impl FnMut(&Event)) -> Result<(), JournalError> {
-    Journal::open(Some(path), |entry| each(&entry.event)).map(drop)
+    let journal = Journal::open(Some(path))?;
+    journal.replay(0, |entry| each(&entry.event)).map(drop).map_err(|cause| journal.error(cause))
+}
+
+/// What waits to be stored.
+pub enum Change {
+    /// With its offset in Kafka.
+    Entry(Option<i64>, String),
+    /// Everything goes, and this snapshot is the base.
+    Begin(Option<String>),
+    /// This snapshot stands for the entries up to that one.
+    Trim(EntryId, String),
+    Latest(String),
+    TopicReplaced,
 }
 
 pub struct Journal {
     database: Connection,
-    /// Entries that could not be stored yet.
-    backlog: VecDeque<(Option<i64>, String)>,
+    /// `None` for one that is only in memory.
+    path: Option<PathBuf>,
+    backlog: VecDeque<Change>,
     is_bounded: bool,
+    /// The size of the latest snapshot, and of the entries after it.
+    snapshot_bytes: usize,
+    replay_bytes: usize,
+    /// The events topic lacks entries that this copy has. It holds until the copy is made anew.
+    pub is_topic_replaced: bool,
+}
+
+fn error_at(path: Option<&Path>, cause: rusqlite::Error) -> JournalError {
+    let path = path.unwrap_or(Path::new(":memory:")).to_owned();
+    match cause.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy) => JournalError::InUse(path),
+        _ => JournalError::Sqlite { path, cause },
+    }
+}
+
+/// The last row that there has been. Rows are never numbered anew, since readers keep their places by them.
+fn last_row(database: &Connection) -> rusqlite::Result<i64> {
+    let query = "SELECT max(coalesce((SELECT max(id) FROM entries), 0), coalesce((SELECT max(row) FROM snapshots), 0))";
+    database.prepare_cached(query)?.query_row([], |row| row.get(0))
 }
 
 impl Journal {
-    /// Shows `each` every stored entry, and returns the last that came from Kafka. With no path, nothing is durable.
-    pub fn open<T>(
-        path: Option<&Path>,
-        mut each: impl FnMut(&Entry) -> T,
-    ) -> Result<(Self, LastStored), JournalError> {
-        let is_bounded = path.is_none();
-        let path = path.unwrap_or(Path::new(":memory:"));
-        let failed = |cause: rusqlite::Error| match cause.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy) => JournalError::InUse(path.to_owned()),
-            _ => JournalError::Sqlite { path: path.to_owned(), cause },
-        };
-        let database = Connection::open(path).map_err(failed)?;
+    /// With no path, nothing is durable.
+    pub fn open(path: Option<&Path>) -> Result<Self, JournalError> {
+        let failed = |cause| error_at(path, cause);
+        let database = path.map_or_else(Connection::open_in_memory, Connection::open).map_err(failed)?;
         database
             .execute_batch("PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;")
             .map_err(failed)?;
-        let version = database.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
-        if version > VERSION {
+        let version: u32 =
+            database.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+        if let (Some(path), true) = (path, version > TRIMMED_VERSION) {
             return Err(JournalError::Newer { path: path.to_owned(), version });
         }
         let setup = format!(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {SCHEMA} {} PRAGMA user_version = {VERSION};",
-            find::indexes()
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {SCHEMA} {} PRAGMA user_version = {};",
+            find::indexes(),
+            version.max(WHOLE_VERSION),
         );
         database.execute_batch(&setup).map_err(failed)?;
-
-        let mut last = None;
-        let mut replay = || {
-            let mut statement = database.prepare("SELECT kafka_offset, json FROM entries ORDER BY id")?;
-            let mut rows = statement.query([])?;
-            while let Some(row) = rows.next()? {
-                let json: String = row.get(1)?;
-                let parsed = serde_json::from_str(&json);
-                last = row.get::<_, Option<i64>>(0)?.map(|offset| (offset, json)).or(last.take());
-                match parsed {
-                    Ok(entry) => drop(each(&entry)),
-                    Err(error) => tracing::warn!(%error, "skipping a stored entry"),
-                }
-            }
-            Ok(())
-        };
-        replay().map_err(failed)?;
-        Ok((Self { database, backlog: VecDeque::new(), is_bounded }, last))
+        let is_topic_replaced =
+            database.query_row("SELECT count(*) > 0 FROM replaced_topic", [], |row| row.get(0));
+        Ok(Self {
+            is_topic_replaced: is_topic_replaced.map_err(failed)?,
+            database,
+            path: path.map(Path::to_owned),
+            backlog: VecDeque::new(),
+            is_bounded: path.is_none(),
+            snapshot_bytes: 0,
+            replay_bytes: 0,
+        })
     }
 
     /// In memory, to ask of runners' own journals what is asked of a site's.
     pub fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Result<Self, JournalError> {
-        let mut journal = Self { is_bounded: false, ..Self::open(None, |_| ())?.0 };
+        let mut journal = Self { is_bounded: false, ..Self::open(None)? };
         for entry in entries {
-            journal.push(None, String::from_utf8_lossy(&json_line(entry)).into_owned());
+            journal.push(Change::Entry(None, String::from_utf8_lossy(&json_line(entry)).into_owned()));
         }
-        journal.sync().map_err(|cause| JournalError::Sqlite { path: ":memory:".into(), cause })?;
+        journal.sync().map_err(|cause| journal.error(cause))?;
         Ok(journal)
     }
 
-    /// Has the entry stored by the next [`Self::sync`] that succeeds.
-    pub fn push(&mut self, kafka_offset: Option<i64>, json: String) {
-        self.backlog.push_back((kafka_offset, json));
+    fn error(&self, cause: rusqlite::Error) -> JournalError {
+        error_at(self.path.as_deref(), cause)
+    }
+
+    fn snapshot(&self, kind: &str) -> rusqlite::Result<Base> {
+        let read = |row: &rusqlite::Row| Ok(Base { after: row.get(0)?, snapshot: row.get(1)? });
+        let found = self.database.query_row("SELECT row, json FROM snapshots WHERE kind = ?", [kind], read);
+        Ok(found.optional()?.unwrap_or_default())
+    }
+
+    pub fn base(&self) -> rusqlite::Result<Base> {
+        self.snapshot(BASE)
+    }
+
+    /// Returns the size of the entries.
+    fn replay(&self, after: i64, mut each: impl FnMut(&Entry)) -> rusqlite::Result<usize> {
+        let mut statement = self.database.prepare("SELECT json FROM entries WHERE id > ? ORDER BY id")?;
+        let mut bytes = 0;
+        for json in statement.query_map([after], |row| row.get::<_, String>(0))? {
+            let json = json?;
+            bytes += json.len();
+            match serde_json::from_str(&json) {
+                Ok(entry) => each(&entry),
+                Err(error) => tracing::warn!(%error, "skipping a stored entry"),
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// The state after the last stored entry. Its forecasts start from `taught`.
+    pub fn load(&mut self, taught: &Forecaster) -> Result<(Snapshot, LastStored), JournalError> {
+        let Base { after, snapshot } = self.snapshot(LATEST).map_err(|cause| self.error(cause))?;
+        let latest = snapshot.as_deref().and_then(|json| Snapshot::decode(json).ok());
+        let (after, mut state) = match latest.filter(|state| state.job_log == taught.fingerprint()) {
+            Some(state) => {
+                self.snapshot_bytes = snapshot.map_or(0, |json| json.len());
+                (after, state)
+            }
+            None => {
+                let base = self.base().map_err(|cause| self.error(cause))?;
+                (base.after, Snapshot::before_first_entry(base.snapshot.as_deref(), taught)?)
+            }
+        };
+        self.replay_bytes =
+            self.replay(after, |entry| state.apply(entry)).map_err(|cause| self.error(cause))?;
+        let read = |row: &rusqlite::Row| Ok(row.get::<_, Option<i64>>(0)?.zip(Some(row.get(1)?)));
+        let last = self.database.query_row(
+            "SELECT kafka_offset, json FROM entries ORDER BY id DESC LIMIT 1",
+            [],
+            read,
+        );
+        Ok((state, last.optional().map_err(|cause| self.error(cause))?.flatten()))
+    }
+
+    /// Has the change stored by the next [`Self::sync`] that succeeds.
+    pub fn push(&mut self, change: Change) {
+        match &change {
+            Change::Entry(_, json) => self.replay_bytes += json.len(),
+            Change::Latest(json) => {
+                self.snapshot_bytes = json.len();
+                self.replay_bytes = 0;
+            }
+            Change::Begin(_) => self.is_topic_replaced = false,
+            Change::TopicReplaced if self.is_topic_replaced => return,
+            Change::TopicReplaced => self.is_topic_replaced = true,
+            Change::Trim(..) => {}
+        }
+        self.backlog.push_back(change);
     }
 
     pub fn unsynced(&self) -> usize {
         self.backlog.len()
+    }
+
+    /// Whether the next start would take long enough to be worth a [`Change::Latest`].
+    pub fn wants_snapshot(&self) -> bool {
+        let most = (ENTRIES_PER_SNAPSHOT * self.snapshot_bytes).max(LEAST_REPLAY_BYTES);
+        self.path.is_some() && self.backlog.is_empty() && self.replay_bytes > most
     }
 
     pub fn sync(&mut self) -> rusqlite::Result<()> {
@@ -122,66 +247,81 @@ impl Journal {
             return Ok(());
         }
         let transaction = self.database.transaction()?;
-        for (offset, json) in &self.backlog {
-            let mut insert =
-                transaction.prepare_cached("INSERT INTO entries (kafka_offset, json) VALUES (?, ?)")?;
-            insert.execute(params![offset, json])?;
-        }
+        let mut row = last_row(&transaction)?;
+        self.backlog.iter().try_for_each(|change| store(&transaction, change, &mut row))?;
         if self.is_bounded {
-            transaction
-                .execute("DELETE FROM entries WHERE id <= last_insert_rowid() - ?", [MEMORY_ENTRIES])?;
+            transaction.execute("DELETE FROM entries WHERE id <= ?", [row - i64::from(MEMORY_ENTRIES)])?;
         }
         transaction.commit()?;
         self.backlog.clear();
         Ok(())
     }
 
+    /// Deletes some of the rows that the base stands for.
+    pub fn delete_trimmed(&self) -> rusqlite::Result<()> {
+        let trimmed = "SELECT id FROM entries WHERE id <= (SELECT row FROM snapshots WHERE kind = ?) ORDER BY id LIMIT ?";
+        let mut delete =
+            self.database.prepare_cached(&format!("DELETE FROM entries WHERE id IN ({trimmed})"))?;
+        delete.execute(params![BASE, TRIMMED_ROWS]).map(drop)
+    }
+
+    /// Keeps the entries in a file of their own, if there are any, and returns that. A restored backup may lack the last of them.
+    pub fn set_aside(&self) -> Result<Option<PathBuf>, JournalError> {
+        let Some(path) = &self.path else { return Ok(None) };
+        let aside = path
+            .with_extension(format!("before-{}.sqlite", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ")));
+        let copy = || match self
+            .database
+            .query_row("SELECT EXISTS (SELECT 1 FROM entries)", [], |row| row.get(0))?
+        {
+            true => {
+                self.database.execute("VACUUM INTO ?", [aside.to_string_lossy()]).map(|_| Some(aside.clone()))
+            }
+            false => Ok(None),
+        };
+        copy().map_err(|cause| self.error(cause))
+    }
+
     /// What to pass as `after` for the entries that are yet to come.
     pub fn end(&self) -> rusqlite::Result<i64> {
-        self.database.query_row("SELECT coalesce(max(id), 0) FROM entries", [], |row| row.get(0))
+        last_row(&self.database)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn line(sequence: u64, padding: usize) -> String {
-        let (time, pad) = ("2026-01-01T00:00:00Z", "x".repeat(padding));
-        serde_json::json!({"time": time, "event": "novel", "origin": "o", "sequence": sequence, "pad": pad})
-            .to_string()
-    }
-
-    #[test]
-    fn entries_outlast_the_collector_and_a_second_one_is_kept_out() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("journal.sqlite");
-        let (mut journal, _) = Journal::open(Some(&path), |_| ()).unwrap();
-        (1..=3).for_each(|sequence| journal.push(Some(10 + sequence as i64), line(sequence, 0)));
-        journal.sync().unwrap();
-        assert!(matches!(Journal::open(Some(&path), |_| ()), Err(JournalError::InUse(_))));
-        drop(journal);
-
-        let mut sequences = Vec::new();
-        let (journal, last) = Journal::open(Some(&path), |entry| sequences.push(entry.sequence)).unwrap();
-        assert_eq!((sequences, last), (vec![1, 2, 3], Some((13, line(3, 0)))));
-        let page = journal.page(&Filter { after: 1, limit: Some(1), ..Filter::default() }).unwrap();
-        assert_eq!((&page.events[0]["event"], page.next), (&"novel".into(), 2));
-
-        journal.database.pragma_update(None, "user_version", VERSION + 1).unwrap();
-        drop(journal);
-        assert!(matches!(Journal::open(Some(&path), |_| ()), Err(JournalError::Newer { .. })));
-    }
-
-    #[test]
-    fn a_full_disk_is_reported_and_loses_nothing_once_there_is_room() {
-        let (mut journal, _) = Journal::open(None, |_| ()).unwrap();
-        journal.database.pragma_update(None, "max_page_count", 3).unwrap();
-        journal.push(None, line(1, 100_000));
-        assert_eq!(journal.sync().unwrap_err().sqlite_error_code(), Some(ErrorCode::DiskFull));
-        journal.database.pragma_update(None, "max_page_count", 1000).unwrap();
-        journal.push(None, line(2, 0));
-        journal.sync().unwrap();
-        assert_eq!(journal.page(&Filter::default()).unwrap().events.len(), 2);
+/// `row` is the last that there has been.
+fn store(database: &Connection, change: &Change, row: &mut i64) -> rusqlite::Result<()> {
+    let put = |kind: &str, row: i64, json: Option<&String>| {
+        if kind == BASE && json.is_some() {
+            database.pragma_update(None, "user_version", TRIMMED_VERSION)?;
+        }
+        database.execute("REPLACE INTO snapshots VALUES (?, ?, ?)", params![kind, row, json]).map(drop)
+    };
+    match change {
+        Change::Entry(offset, json) => {
+            *row += 1;
+            database
+                .prepare_cached("INSERT INTO entries VALUES (?, ?, ?)")?
+                .execute(params![*row, offset, json])
+                .map(drop)
+        }
+        Change::Begin(base) => {
+            database
+                .execute_batch("DELETE FROM entries; DELETE FROM snapshots; DELETE FROM replaced_topic;")?;
+            put(BASE, *row, base.as_ref())
+        }
+        Change::Trim(last, base) => match find::row_after_base(database, last)? {
+            Some(cut) => {
+                database.execute("DELETE FROM snapshots WHERE row < ?", [cut])?;
+                put(BASE, cut, Some(base))
+            }
+            None => Ok(()),
+        },
+        Change::Latest(json) => {
+            database.execute("DELETE FROM snapshots WHERE kind != ?", [BASE])?;
+            put(LATEST, *row, Some(json))
+        }
+        Change::TopicReplaced => {
+            database.execute("INSERT INTO replaced_topic VALUES (datetime())", []).map(drop)
+        }
     }
 }

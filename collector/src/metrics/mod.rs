@@ -8,6 +8,9 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use jiff::Timestamp;
 use prometheus::core::Collector;
 use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
@@ -18,6 +21,8 @@ use relume_control::webhook::Fate;
 use relume_protocol::frame::Skipped;
 
 pub use tally::Tally;
+
+use crate::lock;
 
 const VALID: &str = "metric names and labels are constants that a test scrapes";
 
@@ -40,8 +45,10 @@ fn gauges(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> Gauge
 }
 
 pub struct Metrics {
-    pub tally: Tally,
-    pub lag_seconds: Gauge,
+    pub tally: Mutex<Tally>,
+    lag_seconds: Gauge,
+    /// Of each thread that diagnoses.
+    lags: Mutex<BTreeMap<usize, f64>>,
     pub history_bytes: Gauge,
     registry: Registry,
     controller: Gauge,
@@ -79,7 +86,8 @@ impl Metrics {
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1.0);
         let metrics = Self {
-            tally: Tally::new(),
+            tally: Mutex::default(),
+            lags: Mutex::default(),
             lag_seconds: level(
                 "ingest_lag_seconds",
                 "How long the latest samples took to be diagnosed, at most.",
@@ -126,6 +134,12 @@ impl Metrics {
     pub fn sampled(&self, missed_before: u64) {
         self.samples.inc();
         self.missed.inc_by(missed_before);
+    }
+
+    pub fn lagged(&self, thread: usize, seconds: f64) {
+        let mut lags = lock(&self.lags);
+        lags.insert(thread, seconds);
+        self.lag_seconds.set(lags.values().copied().fold(0.0, f64::max));
     }
 
     pub fn sampled_late(&self) {
@@ -181,9 +195,10 @@ impl Metrics {
     ) -> prometheus::Result<String> {
         self.controller.set((*is_controller).into());
         self.ready.set((*is_ready).into());
-        let site = status
-            .iter()
-            .flat_map(|status| [self.tally.gather(*now), gauges::of(status, *now).gather()].concat());
+        let site = status.iter().flat_map(|status| {
+            let tally = lock(&self.tally).gather(*now);
+            [tally, gauges::of(status, *now).gather()].concat()
+        });
         TextEncoder::new()
             .encode_to_string(&self.registry.gather().into_iter().chain(site).collect::<Vec<_>>())
     }

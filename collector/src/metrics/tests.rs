@@ -22,7 +22,7 @@ impl Site {
     fn take(&mut self, event: Event) {
         let entry = self.2.stamp(event);
         self.0.restore(&entry).unwrap();
-        self.1.tally.count(&entry.event);
+        lock(&self.1.tally).count(&entry.event);
     }
 
     fn status(&self, second: i64) -> Status {

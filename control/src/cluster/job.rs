@@ -8,6 +8,7 @@ use relume_protocol::event::{
 use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 
+use super::adoption::lacking_entries;
 use super::allocation::Choice;
 use super::{Allocation, FailedStart, Grant, Leak, LeakHistory, Member, Placement, Resources, Work};
 
@@ -133,8 +134,9 @@ impl Job {
     /// From one job's own entries, for a job that the cluster's state has forgotten.
     pub fn of(entries: &[Entry]) -> Option<Self> {
         let mut job = Self::new(entries.first()?.event.about.clone()?);
-        for entry in entries {
-            job.apply(entry, entry.event.about.as_ref()?);
+        for entry in entries.iter().flat_map(|entry| [vec![entry.clone()], lacking_entries(entry)]).flatten()
+        {
+            job.apply(&entry, entry.event.about.as_ref()?);
             job.work.apply(&entry.event);
         }
         Some(job)
@@ -373,9 +375,7 @@ impl Job {
                 self.estimates.cadence = None;
                 self.estimates.end = None;
             }
-            EventKind::JobRequeued { .. } => {
-                self.actions = Vec::new();
-            }
+            EventKind::JobRequeued { .. } | EventKind::JobAdopted(_) => self.actions = Vec::new(),
             EventKind::CheckpointCompleted { path, .. } => self.last_checkpoint = Some((time, path.clone())),
             EventKind::CheckpointStored { copy_ms, .. } => {
                 self.last_stored = Some(time);

@@ -1,6 +1,7 @@
 //! The state of jobs, findings, nodes and guards, as a fold over a journal. Every collector folds the same entries in
 //! the same order, and so agrees on which of them count. Nothing else goes into the state.
 
+mod adoption;
 mod alerts;
 mod allocation;
 mod budget;
@@ -9,6 +10,7 @@ mod leak;
 mod nodes;
 mod resources;
 mod work;
+mod writers;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
@@ -28,6 +30,7 @@ pub use leak::{Leak, LeakHistory};
 pub use nodes::{Node, Nodes};
 pub use resources::Resources;
 pub use work::{Balance, Work};
+use writers::Writers;
 
 /// How many finished jobs, closed findings, answers and actions are remembered. The journal has them all.
 const REMEMBERED: usize = 1000;
@@ -81,8 +84,9 @@ pub struct ClusterState {
     closed_findings: VecDeque<FindingId>,
     closed_finding_set: HashSet<FindingId>,
     finished: VecDeque<JobId>,
-    /// The last sequence number of each writer.
-    sequences: HashMap<String, u64>,
+    /// The jobs that the controller has ended without a word from their runners, which may still run.
+    abandoned: VecDeque<JobId>,
+    writers: Writers,
 }
 
 /// Returns what it has pushed out.
@@ -138,11 +142,10 @@ impl ClusterState {
     /// An entry that was seen before, that an even later one of its writer overtook, or that comes from a term or a
     /// placement that is over changes nothing.
     pub fn apply(&mut self, entry: &Entry) -> Result<(), Skipped> {
-        let last = self.sequences.entry(entry.origin.clone()).or_default();
-        match entry.sequence.cmp(last) {
+        match entry.sequence.cmp(&self.writers.last(&entry.origin)) {
             std::cmp::Ordering::Less => return Err(Skipped::OutOfOrder),
             std::cmp::Ordering::Equal => return Err(Skipped::Repeated),
-            std::cmp::Ordering::Greater => *last = entry.sequence,
+            std::cmp::Ordering::Greater => self.writers.note(&entry.origin, entry.sequence),
         }
         if self.is_superseded(entry) {
             return Err(Skipped::Superseded);
@@ -150,10 +153,12 @@ impl ClusterState {
             return Err(Skipped::Repeated);
         }
         if self.is_of_current_placement(entry) {
-            self.apply_to_site(entry);
-            self.nodes.apply(entry);
-            if let Some(about) = &entry.event.about {
-                self.apply_to_job(entry, about);
+            for entry in std::iter::once(entry).chain(&adoption::lacking_entries(entry)) {
+                self.apply_to_site(entry);
+                self.nodes.apply(entry);
+                if let Some(about) = &entry.event.about {
+                    self.apply_to_job(entry, about);
+                }
             }
         } else if let (EventKind::AttemptStarted { .. }, Some(about)) =
             (&entry.event.what, &entry.event.about)
@@ -177,7 +182,20 @@ impl ClusterState {
     }
 
     pub fn has_read(&self, entry: &Entry) -> bool {
-        self.sequences.get(&entry.origin).is_some_and(|&last| last >= entry.sequence)
+        self.writers.last(&entry.origin) >= entry.sequence
+    }
+
+    /// Whether the journal has no word of this attempt or of a later one, and has not ended its job for good.
+    pub fn lacks_attempt(&self, job: &JobId, attempt: u32) -> bool {
+        match self.jobs.get(job) {
+            Some(job) if job.submitted.is_some() && job.outcome().is_some() => false,
+            Some(job) => !job.has_run || job.about.attempt < attempt,
+            None => !self.has_abandoned(job),
+        }
+    }
+
+    pub fn has_abandoned(&self, job: &JobId) -> bool {
+        self.abandoned.contains(job)
     }
 
     /// The `action_started` or `action_withheld` of a recent request.
@@ -250,6 +268,13 @@ impl ClusterState {
             {
                 job.is_some_and(|job| job.outcome().is_some())
             }
+            // Its runner has been replaced, and has not seen so yet.
+            EventKind::JobAdopted(adoption) => {
+                job.zip(adoption.placement()).is_some_and(|(job, placement)| {
+                    let is_live = job.live_placement().is_some() && job.node() == Some(&adoption.node);
+                    placement < job.placement_number() || (placement == job.placement_number() && !is_live)
+                })
+            }
             // An agent has seen a `relume run` die. It may have been a helper, and another runner may have the job by now.
             EventKind::JobFinished { attempts, .. } if entry.agent().is_some() => !job.is_some_and(|job| {
                 let is_its_runner =
@@ -279,6 +304,9 @@ impl ClusterState {
             EventKind::BreakerOpened { .. } => self.is_breaker_open,
             EventKind::IncidentOpened { .. } => self.incident.is_some(),
             EventKind::JobSubmitted(submitted) => self.homes.contains_key(&submitted.home),
+            EventKind::JobAdopted(_) => {
+                entry.event.about.as_ref().is_none_or(|it| !self.lacks_attempt(&it.job_id, it.attempt))
+            }
             _ => false,
         }
     }
@@ -393,6 +421,12 @@ impl ClusterState {
         }
         let job = self.jobs.entry(about.job_id.clone()).or_insert_with(|| Job::new(about.clone()));
         let was = if job.is_running() { job.unwrapped_id() } else { None };
+        if matches!(entry.event.what, EventKind::JobFinished { .. })
+            && entry.in_term.is_some()
+            && job.placement().is_some()
+        {
+            remember(&mut self.abandoned, about.job_id.clone());
+        }
         job.apply(entry, about);
         if let Some(id) = &was {
             self.wrappers.remove(id);

@@ -127,6 +127,8 @@ impl Work {
             EventKind::ActionFinished { outcome: Outcome::Failed | Outcome::Cancelled, .. } => {
                 self.is_leaving_by_choice = false
             }
+            // What happened since its last entry is not known, and counts as neither saved nor lost.
+            EventKind::JobAdopted(_) => *self = Self { balance: self.balance, ..Self::default() },
             EventKind::JobFinished { .. } => self.finished = Some(*self.ended.get_or_insert(*time)),
             EventKind::AttemptEnded { .. } | EventKind::PlacementEnded { .. } => {
                 self.ended.get_or_insert(*time);

@@ -331,6 +331,7 @@ impl ActionTracker {
                 self.stop_tracking_if_read(job);
                 self.forget_causes(&Cause::of_job(job));
             }
+            EventKind::JobAdopted(_) => return self.stop_tracking(job),
             EventKind::MembersChosen { .. } => return,
             EventKind::JobPlaced { .. } => return self.forget_causes(&Cause::of_job(job)),
             EventKind::JobFinished { .. } => {

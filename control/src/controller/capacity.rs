@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use relume_protocol::event::FindingKind;
 use relume_protocol::health::Hosts;
-use relume_protocol::id::NodeName;
+use relume_protocol::id::{JobId, NodeName};
 
 use super::context::{Context, Now};
 use crate::cluster::{Job, Resources};
@@ -50,6 +50,8 @@ impl NodeCapacity {
 #[derive(Default)]
 pub struct Capacity {
     pub nodes: Vec<NodeCapacity>,
+    /// Jobs that run under a later placement than the journal has. No node takes one, since that would start it twice.
+    pub unrecorded: HashSet<JobId>,
 }
 
 impl Capacity {
@@ -88,7 +90,9 @@ impl Capacity {
 
     /// The nodes that could run the job if they were empty.
     fn hosts_of(&self, job: &Job) -> impl Iterator<Item = &NodeCapacity> {
-        let (uid, needed) = (job.submitted.as_ref().map(|submitted| submitted.uid), job.resources());
+        let is_recorded = !self.unrecorded.contains(&job.about.job_id);
+        let (uid, needed) =
+            (job.submitted.as_ref().filter(|_| is_recorded).map(|submitted| submitted.uid), job.resources());
         self.nodes
             .iter()
             .filter(move |it| needed.fits_in(it.total) && uid.is_some_and(|uid| it.hosts.includes(uid)))

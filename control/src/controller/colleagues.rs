@@ -18,13 +18,17 @@ impl Colleagues {
         self.0.insert(report.run, (report, now));
     }
 
-    fn heard(&self, now: Duration) -> impl Iterator<Item = &CollectorReport> {
-        self.0.values().filter(move |(_, at)| now.saturating_sub(*at) <= FRESH_FOR).map(|(report, _)| report)
+    /// A collector hears its own reports too.
+    fn others(&self, now: Duration, own_run: u64) -> impl Iterator<Item = &CollectorReport> {
+        self.0
+            .values()
+            .filter(move |(report, at)| report.run != own_run && now.saturating_sub(*at) <= FRESH_FOR)
+            .map(|(report, _)| report)
     }
 
     /// Those whose settings are not the same as this collector's `own`.
     pub fn unlike(&self, now: Duration, own: &CollectorReport) -> Vec<&str> {
-        let others = self.heard(now).filter(|it| it.run != own.run);
+        let others = self.others(now, own.run);
         others.filter(|it| it.settings_hash != own.settings_hash).map(|it| it.collector.as_str()).collect()
     }
 
@@ -34,7 +38,7 @@ impl Colleagues {
         own: CollectorReport,
         cluster: &ClusterState,
     ) -> Result<CollectorReport, String> {
-        let others = self.heard(now).filter(|it| it.run != own.run);
+        let others = self.others(now, own.run);
         let leader = [&own].into_iter().chain(others).find(|it| it.term == Some(cluster.term));
         match (leader, &own.impediment, &cluster.controller) {
             (Some(CollectorReport { collector, impediment: Some(cause), .. }), ..) => {

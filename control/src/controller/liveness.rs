@@ -1,11 +1,12 @@
 //! What has lately been heard of each node and runner. None of it is durable, and all of it grows stale.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use relume_analytics::diagnoser::Assessment;
 use relume_protocol::command::Expiry;
-use relume_protocol::health::{NodeReport, REPORT_EVERY};
+use relume_protocol::health::{FULL_REPORT_EVERY, NodeReport, REPORT_EVERY, Unchanged};
 use relume_protocol::id::{JobId, NodeName};
 
 use crate::health::Summary;
@@ -13,7 +14,7 @@ use crate::pace::Pace;
 
 /// A report, or a read of a heartbeat, speaks for this long.
 const FRESH_FOR: Duration = Duration::from_secs(3);
-/// A runner beats every second.
+/// A runner beats every second, from at most 3.5 s after its node was last heard.
 const STOPPED_AFTER: Duration = Duration::from_secs(6);
 /// An order is void this long after the report or sample that it rests on.
 pub const ORDER_LIFE: Duration = Duration::from_secs(20);
@@ -33,15 +34,32 @@ pub struct Beater {
 #[derive(Default)]
 struct Heard {
     at: Duration,
-    /// The last live one.
+    /// The last live one, as of the last live word that it still holds.
     report: Option<(NodeReport, Duration)>,
-    summary: Option<(Summary, Duration)>,
+    /// When that was sent in full, on its node's clock.
+    report_since: Duration,
+    /// A later one that was not live, and that a live word may yet confirm.
+    unconfirmed: Option<Box<NodeReport>>,
+    summary: Option<(Arc<Summary>, Duration)>,
     /// The run of its agent that reported last, and the one before.
     runs: [u64; 2],
     /// When the earlier one last reported after the later, which only a second agent of that name does.
     twin_at: Option<Duration>,
     report_pace: Pace,
     summary_pace: Pace,
+}
+
+impl Heard {
+    fn fresh_report(&self, now: Duration) -> Option<&NodeReport> {
+        let (report, at) = self.report.as_ref()?;
+        (now.saturating_sub(*at) <= FRESH_FOR).then_some(report)
+    }
+
+    fn fresh_summary(&self, now: Duration) -> Option<&Summary> {
+        let (summary, at) = self.summary.as_ref()?;
+        (now.saturating_sub(*at) <= summary.period() + 2 * summary.interval + Duration::from_secs(2))
+            .then_some(summary)
+    }
 }
 
 struct Pulse {
@@ -56,6 +74,7 @@ pub struct Liveness {
     pulses: HashMap<Beater, Pulse>,
     /// The latest unbroken stretch in which live messages came from some node.
     flow: Option<(Duration, Duration)>,
+    first_heard_at: Option<Duration>,
 }
 
 impl Liveness {
@@ -65,24 +84,53 @@ impl Liveness {
     }
 
     pub(super) fn take_report(&mut self, now: Duration, report: NodeReport) {
-        let heard = self.nodes.entry(report.node.clone()).or_default();
+        let word = Unchanged { node: report.node.clone(), made: report.made, since: report.made.monotonic };
+        self.nodes.entry(word.node.clone()).or_default().unconfirmed = Some(Box::new(report));
+        self.take_unchanged(now, word);
+    }
+
+    pub(super) fn take_unchanged(&mut self, now: Duration, Unchanged { node, made, since }: Unchanged) {
+        self.first_heard_at.get_or_insert(now);
+        let heard = self.nodes.entry(node).or_default();
         heard.at = now;
-        if report.made.agent_run != heard.runs[0] {
-            heard.twin_at = heard.twin_at.max((report.made.agent_run == heard.runs[1]).then_some(now));
-            heard.runs = [report.made.agent_run, heard.runs[0]];
+        if made.agent_run != heard.runs[0] {
+            heard.twin_at = heard.twin_at.max((made.agent_run == heard.runs[1]).then_some(now));
+            heard.runs = [made.agent_run, heard.runs[0]];
         }
-        if heard.report_pace.is_live(report.made.agent_run, report.made.monotonic, REPORT_EVERY / 2, now) {
-            heard.report = Some((report, now));
-            self.flows(now);
+        if !heard.report_pace.is_live(made.agent_run, made.monotonic, REPORT_EVERY / 2, now) {
+            return;
         }
+        if let Some(report) = heard.unconfirmed.take_if(|it| it.made == Expiry { monotonic: since, ..made }) {
+            heard.report = Some((*report, now));
+            heard.report_since = since;
+        }
+        if let Some((report, at)) = &mut heard.report
+            && (report.made.agent_run, heard.report_since) == (made.agent_run, since)
+        {
+            report.made = made;
+            *at = now;
+        }
+        self.flows(now);
+    }
+
+    /// Whether some agents may not have sent a full report since this collector began to listen.
+    pub(super) fn has_just_started(&self, now: Duration) -> bool {
+        self.first_heard_at.is_some_and(|at| now - at < FULL_REPORT_EVERY + 2 * REPORT_EVERY)
+    }
+
+    /// Whether it hears such an agent.
+    pub(super) fn is_gathering(&self, now: Duration) -> bool {
+        self.has_just_started(now)
+            && self.nodes.values().any(|heard| heard.runs[0] != 0 && heard.report.is_none())
     }
 
     /// A summary is live only if it was not held up on its way here either.
-    pub(super) fn take_summary(&mut self, now: Duration, mut summary: Summary) -> Summary {
+    pub(super) fn take_summary(&mut self, now: Duration, mut summary: Summary) -> Arc<Summary> {
         let heard = self.nodes.entry(summary.node.clone()).or_default();
         summary.is_live &=
             heard.summary_pace.is_live(summary.made.agent_run, summary.made.monotonic, summary.interval, now);
         heard.at = now;
+        let summary = Arc::new(summary);
         heard.summary = Some((summary.clone(), now));
         if summary.is_live {
             self.flows(now);
@@ -128,24 +176,27 @@ impl Liveness {
         self.nodes.keys()
     }
 
+    /// Those that are fresh.
+    pub fn reports(&self, now: Duration) -> impl Iterator<Item = &NodeReport> {
+        self.nodes.values().filter_map(move |heard| heard.fresh_report(now))
+    }
+
     /// However old.
     pub fn last_report(&self, node: &NodeName) -> Option<&NodeReport> {
         Some(&self.nodes.get(node)?.report.as_ref()?.0)
     }
 
     pub fn report(&self, now: Duration, node: &NodeName) -> Option<&NodeReport> {
-        let (report, at) = self.nodes.get(node)?.report.as_ref()?;
-        (now.saturating_sub(*at) <= FRESH_FOR).then_some(report)
+        self.nodes.get(node)?.fresh_report(now)
     }
 
     pub fn summary(&self, now: Duration, node: &NodeName) -> Option<&Summary> {
-        let (summary, at) = self.nodes.get(node)?.summary.as_ref()?;
-        (now.saturating_sub(*at) <= 3 * summary.interval + Duration::from_secs(2)).then_some(summary)
+        self.nodes.get(node)?.fresh_summary(now)
     }
 
     /// Each job as each node last showed it.
     pub fn assessments(&self, now: Duration) -> HashMap<(&JobId, &NodeName), &Assessment> {
-        let summaries = self.nodes().filter_map(|node| self.summary(now, node));
+        let summaries = self.nodes.values().filter_map(|heard| heard.fresh_summary(now));
         summaries
             .flat_map(|summary| summary.jobs.iter().map(|job| ((&job.job.id, &summary.node), job)))
             .collect()
@@ -168,7 +219,7 @@ impl Liveness {
         let usual = heard
             .filter(|it| it.report.is_none())
             .and_then(|it| it.summary.as_ref())
-            .map(|(summary, _)| 3 * summary.interval);
+            .map(|(summary, _)| summary.period() + 2 * summary.interval);
         self.flow_after(now, heard.map_or(Duration::ZERO, |heard| heard.at))
             .saturating_sub(usual.unwrap_or_default())
     }

@@ -39,7 +39,8 @@ pub use context::{Effect, Now};
 pub use liveness::{Beater, Heartbeat, Liveness};
 pub use policies::peers::SILENT_AFTER;
 use policies::{
-    Comparisons, Drains, FindingAges, Planner, Takeovers, alerts, findings, incidents, peers, requests,
+    Adoptions, Comparisons, Drains, FindingAges, Planner, Takeovers, alerts, findings, incidents, peers,
+    requests,
 };
 pub use rules::Rules;
 use scheduler::Scheduler;
@@ -49,8 +50,8 @@ pub const TICK: Duration = Duration::from_secs(1);
 /// A collector that has the leadership and not the term campaigns again after this long.
 const CAMPAIGN_EVERY: Duration = Duration::from_secs(3);
 
-/// Reconciling goes through every job, so on a large site one pass serves several events.
-const REST_PER_JOB: Duration = Duration::from_micros(10);
+/// Reconciling goes through every job and node, so on a large site one pass serves several events.
+const REST_FOR_EACH: Duration = Duration::from_micros(10);
 const SHORTEST_REST: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
@@ -75,6 +76,7 @@ struct Deciders {
     scheduler: Scheduler,
     ages: FindingAges,
     comparisons: Comparisons,
+    adoptions: Adoptions,
     takeovers: Takeovers,
     drains: Drains,
     planner: Planner,
@@ -176,6 +178,15 @@ impl Controller {
         self.deciders.scheduler.start_in_s(job)
     }
 
+    /// Takes the state as of some place in the journal, from which the journal is then read on.
+    pub fn start_from(&mut self, cluster: ClusterState, predictors: Predictors) {
+        self.cluster = cluster;
+        self.predictors = predictors;
+        self.term = None;
+        self.is_caught_up = false;
+        self.output.unread = None;
+    }
+
     /// Folds in a journal entry. By itself that has no effect.
     pub fn restore(&mut self, entry: &Entry) -> Result<(), Skipped> {
         let is_own = self.output.origin.wrote(entry) && !self.cluster.has_read(entry);
@@ -201,6 +212,7 @@ impl Controller {
             Input::Storing(is_storing) => self.is_storing = is_storing,
             Input::Recorded(entry) => self.recorded(now, &entry),
             Input::Health(Health::Report(report)) => self.liveness.take_report(now.monotonic, report),
+            Input::Health(Health::Unchanged(word)) => self.liveness.take_unchanged(now.monotonic, word),
             Input::Health(Health::Collector(report)) => self.colleagues.take(now.monotonic, report),
             Input::Health(Health::Summary(summary)) => {
                 let summary = self.liveness.take_summary(now.monotonic, summary);
@@ -236,7 +248,7 @@ impl Controller {
     }
 
     fn reconcile_if_due(&mut self, now: Now) {
-        let rest = REST_PER_JOB * self.cluster.jobs.len() as u32;
+        let rest = REST_FOR_EACH * (self.cluster.jobs.len() + self.cluster.nodes.count()) as u32;
         let has_rested = now.monotonic >= self.reconciled_at + rest || rest < SHORTEST_REST;
         if self.output.wants_reconcile && (self.is_repeat_due || has_rested) {
             self.output.wants_reconcile = false;
@@ -261,6 +273,7 @@ impl Controller {
                 if self.output.origin.wrote(entry) && self.has_leadership =>
             {
                 self.term = Some(*term);
+                self.is_repeat_due = true;
                 self.if_leading(now, Deciders::begin_term);
             }
             // Time for a rival that has lost the leadership to learn so.
@@ -286,6 +299,7 @@ impl Deciders {
         context.output.wants_reconcile |= context.cluster.nodes.get(&summary.node).is_none();
         self.ages.uphold(context.now.monotonic, &summary.open_findings, 10 * summary.interval);
         if summary.is_live {
+            self.adoptions.weigh(context, summary);
             self.comparisons.compare_ranks(context, summary);
             findings::weigh(context, &mut self.actions, &mut self.capacity, &self.ages, summary);
         }
@@ -306,7 +320,8 @@ impl Deciders {
             EventKind::JobPlaced { .. }
             | EventKind::MembersChosen { .. }
             | EventKind::ActionStarted(_)
-            | EventKind::JobFinished { .. } => {
+            | EventKind::JobFinished { .. }
+            | EventKind::JobAdopted(_) => {
                 context.output.wants_reconcile |= entry.in_term.is_some() || entry.in_placement.is_some();
                 self.takeovers.follow(entry);
                 self.actions.follow(context, entry);
@@ -318,16 +333,24 @@ impl Deciders {
     /// Compares what is with what should be. The order is one of priority: free slots, and a job's one action, go first
     /// to what people ask for, then to jobs that have lost their runners, to the queue, to drains and last to alerts.
     fn reconcile(&mut self, context: &mut Context) {
-        let Self { actions, capacity, scheduler, ages, comparisons, takeovers, drains, planner } = self;
+        let Self { actions, capacity, scheduler, ages, comparisons, adoptions, takeovers, drains, planner } =
+            self;
+        adoptions.forget(context.now.monotonic);
         actions.expire(context);
         comparisons.compare_nodes(context, ages);
         ages.close_stale_findings(context);
         incidents::reconcile(context, ages);
         capacity.count(context);
-        requests::answer(context, actions, capacity);
+        // Until then it would not know which nodes are free, nor which jobs run already.
+        let knows_nodes = !context.liveness.is_gathering(context.now.monotonic);
+        if knows_nodes {
+            requests::answer(context, actions, capacity);
+        }
         peers::reconcile(context, actions, capacity, ages);
         takeovers.reconcile(context, actions, capacity);
-        scheduler.place_queue(context, actions, capacity);
+        if knows_nodes {
+            scheduler.place_queue(context, actions, capacity);
+        }
         drains.reconcile(context, actions, capacity);
         alerts::reconcile(context, actions, capacity, ages);
         planner.reconcile(context, scheduler);

@@ -277,6 +277,8 @@ impl Processes {
             self.cgroups.read(limits, is_member, &mut counters);
         }
         if is_member {
+            counters.set(C::CpuUserMicros, Some(proc.ticks_to_micros(stat.cpu_ticks - stat.system_ticks)));
+            counters.set(C::CpuSystemMicros, Some(proc.ticks_to_micros(stat.system_ticks)));
             memory.rlimits.read(proc, pid, self.sequence, &mut counters);
         }
 

@@ -199,7 +199,8 @@ impl Process {
             asks.remove(0);
         }
         let admission = Admission {
-            cluster: &self.controller.cluster,
+            controller: &self.controller,
+            now: Now { monotonic: net.now - self.started, time: net.time() },
             encrypt: &|job, text| net.key.encrypt(job.as_str(), text),
             allow_root_jobs: false,
         };

@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use relume_agent::gate::Gate;
 use relume_agent::peer::Watch;
+use relume_agent::reports::is_in_reach;
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_control::controller::Beater;
-use relume_control::health::{Health, Load, Summary};
+use relume_control::health::{Health, Summary};
 use relume_protocol::command::{AgentCommand, Expiry, Join, Start, ToAgent};
 use relume_protocol::event::{Departure, Entry, Event, EventKind, JobRef, Origin};
 use relume_protocol::health::{Counts, Hosts, NodeReport, REPORT_EVERY};
 use relume_protocol::id::{FindingId, JobId, NodeName};
 use relume_protocol::job_file::Layout;
 use relume_protocol::sample::JobSample;
+use relume_runner::site::heartbeat::ASSURED_FOR;
 use relume_runner::supervisor::Input;
 use relume_store::fence::FenceError;
 
@@ -35,6 +37,8 @@ struct Agent {
     commands: Vec<(Duration, Vec<u8>)>,
     /// What waits for Kafka.
     health: VecDeque<Health>,
+    /// The last report that was sent in full.
+    full: Option<NodeReport>,
 }
 
 pub struct Host {
@@ -164,12 +168,13 @@ impl Host {
                 known,
                 commands: Vec::new(),
                 health: VecDeque::new(),
+                full: None,
             }
         });
         let reaches_kafka = net.is_kafka_up() && net.now >= self.kafka_back_at;
         self.relay_events(net, &mut agent, reaches_kafka);
         if is_second {
-            self.report(net, &mut agent, answering);
+            self.report(net, &mut agent, answering, reaches_kafka);
         }
         if reaches_kafka {
             net.health.extend(agent.health.drain(..));
@@ -230,7 +235,7 @@ impl Host {
         self.spool.push_back(agent.origin.stamp(Event { time: net.time(), what, about: Some(about) }));
     }
 
-    fn report(&self, net: &mut Net, agent: &mut Agent, answering: &[NodeName]) {
+    fn report(&mut self, net: &mut Net, agent: &mut Agent, answering: &[NodeName], reaches_kafka: bool) {
         let made = Expiry { agent_run: agent.run, monotonic: net.now - agent.started };
         for ping in agent.watch.tick(made.monotonic) {
             if net.now >= self.peers_back_at && answering.contains(&ping.node) && net.random.u8(..10) > 0 {
@@ -238,7 +243,7 @@ impl Host {
             }
         }
         if agent.health.is_empty() {
-            agent.health.push_back(Health::Report(NodeReport {
+            let report = NodeReport {
                 slurm_drain: None,
                 node: self.name.clone(),
                 made,
@@ -249,25 +254,21 @@ impl Host {
                 peers: agent.watch.views(),
                 counts: Counts::default(),
                 facts: Default::default(),
-            }));
+            };
+            if reaches_kafka && is_in_reach(&report) {
+                self.runners.iter_mut().for_each(|runner| runner.assured_until = net.now + ASSURED_FOR);
+            }
+            let abridged = agent.full.as_ref().and_then(|full| report.abridged(full));
+            if abridged.is_none() {
+                agent.full = reaches_kafka.then(|| report.clone());
+            }
+            agent.health.push_back(abridged.map_or(Health::Report(report), Health::Unchanged));
         }
         // As a diagnoser would have it. Through an outage these pile up, as frames do.
         let jobs: Vec<_> = self.runners.iter().filter_map(assess).collect();
         let open_findings =
             jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
-        let summary = Summary {
-            gpus: Vec::new(),
-            time: None,
-            cohorts: Vec::new(),
-            node: self.name.clone(),
-            made,
-            interval: REPORT_EVERY,
-            is_live: true,
-            load: Load::default(),
-            jobs,
-            open_findings,
-            current_findings: Vec::new(),
-        };
+        let summary = Summary { jobs, open_findings, ..Summary::idle(self.name.clone(), made, REPORT_EVERY) };
         agent.health.push_back(Health::Summary(summary));
     }
 
@@ -297,7 +298,7 @@ impl Host {
                 self.runners.iter_mut().filter(is_meant).for_each(|runner| runner.feed(net, Input::Fenced));
             }
             Ok(ToAgent::Duty { duty: AgentCommand::Watch(peers), .. }) => agent.watch.assign(peers),
-            Ok(ToAgent::Duty { duty: AgentCommand::Drain(_), .. }) => {}
+            Ok(ToAgent::Duty { duty: AgentCommand::Drain(_) | AgentCommand::Adopt { .. }, .. }) => {}
             Err(refusal) => net.checks.count(format!("command refused: {refusal}")),
         }
     }

@@ -42,6 +42,8 @@ pub struct Runner {
     pub unconfirmed: VecDeque<Entry>,
     /// How many of those the present agent has.
     pub handed_over: usize,
+    /// Its heartbeat rests until then.
+    pub assured_until: Duration,
     pub has_exited: bool,
     pub disk_full_until: Duration,
     supervisor: Supervisor,
@@ -92,6 +94,7 @@ impl Runner {
             about,
             unconfirmed: VecDeque::new(),
             handed_over: 0,
+            assured_until: Duration::ZERO,
             has_exited: false,
             disk_full_until: Duration::ZERO,
             supervisor,
@@ -310,7 +313,8 @@ impl Runner {
         let reachable = self.stay.as_ref().filter(|stay| stay.reaches_store(net)).map(|stay| stay.placement);
         if is_second && let Some(placement) = reachable {
             let beater = Beater { job: self.about.job_id.clone(), placement, helper: None };
-            *net.store.borrow_mut().heartbeats.entry(beater).or_default() += 1;
+            *net.store.borrow_mut().heartbeats.entry(beater).or_default() +=
+                u64::from(net.now >= self.assured_until);
         }
         if self.has_exited {
             return;

@@ -3,6 +3,7 @@
 //! Readers ignore fields and events that they do not know, so both may be added and neither renamed.
 
 mod action;
+mod adoption;
 mod allows;
 mod entry;
 mod finding;
@@ -20,6 +21,7 @@ use crate::id::{ActionId, AlertId, FindingId, JobId, NodeName, TokenId};
 use crate::sample::JobSample;
 use crate::text::word_enum;
 pub use action::{Action, ActionKind, Actor, Outcome, Reason, Refusal, Trigger};
+pub use adoption::Adoption;
 pub use allows::{Allows, Capability};
 pub use entry::{Entry, Origin};
 pub use finding::{Culprit, Finding, FindingKind, Loss, Wait};
@@ -279,6 +281,7 @@ pub enum EventKind {
         token: TokenId,
         by: String,
     },
+    JobAdopted(Adoption),
     /// An event of a newer release.
     #[serde(other)]
     Unknown,
@@ -317,6 +320,7 @@ impl EventKind {
             Self::FindingOpened(Finding { node, .. })
             | Self::FindingClosed(Finding { node, .. })
             | Self::AlertReceived(Alert { node, .. })
+            | Self::JobAdopted(Adoption { node, .. })
             | Self::AttemptStarted { node, .. }
             | Self::JobPlaced { node, .. }
             | Self::PlacementEnded { node, .. }
@@ -327,6 +331,15 @@ impl EventKind {
             | Self::NodeForgotten { node, .. }
             | Self::NodeUndrained { node, .. } => Some(node),
             _ => self.action().map(|action| &action.node),
+        }
+    }
+
+    /// The submission that it holds, which has the job's encrypted file and environment.
+    pub fn submitted_mut(&mut self) -> Option<&mut Submitted> {
+        match self {
+            Self::JobSubmitted(submitted) => Some(submitted),
+            Self::JobAdopted(adoption) => adoption.submitted.as_mut(),
+            _ => None,
         }
     }
 

@@ -170,6 +170,10 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
             format!("the job {verb} after {attempts} attempt{plural}{colon}{detail}")
         }
         EventKind::PartitionNoted { partition } => format!("it runs in the partition {partition}"),
+        EventKind::JobAdopted(adoption) => format!(
+            "the journal lacked attempt {attempt}, which runs on {}, so the site has adopted it",
+            adoption.node
+        ),
         EventKind::NodeForgotten { by, .. } => format!("{by} removed the node from the site"),
         EventKind::TokenRevoked { token, by } => format!("{by} revoked the token {token}"),
         EventKind::Unknown => "an event of a newer release".into(),

@@ -39,6 +39,7 @@ use crate::resume::check::ResumeCheck;
 use crate::signals::{self, Caught};
 use crate::site::claim;
 
+use crate::site::heartbeat::Assurance;
 use crate::slurm::steps::Steps;
 use crate::supervisor::{
     self, Batch, Effect, Exit, Input, MemberNews, Observation, Order, REQUEUED_STATUS, Settings, Supervisor,
@@ -151,8 +152,9 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, on_event: impl FnMu
                 others.clone(),
             ));
             states = (1..=placement).map(|number| state.with_file_name(number.to_string())).collect();
-            let claims = claim::start(lease, feed.clone());
-            (supervisor::Place::Site(placed), Surroundings::Site { placement, claims, copier })
+            let heard_by_site = Assurance::default();
+            let claims = claim::start(lease, heard_by_site.clone(), feed.clone());
+            (supervisor::Place::Site(placed), Surroundings::Site { placement, claims, copier, heard_by_site })
         }
     };
     if surroundings.placement().is_none() {
@@ -499,6 +501,11 @@ impl<W: FnMut(&Event)> Shell<W> {
                 }
                 if let Some(input) = Input::of_entry(entry, recorded) {
                     self.step(input);
+                }
+            }
+            FromAgent::Heard => {
+                if let Surroundings::Site { heard_by_site, .. } = &self.surroundings {
+                    heard_by_site.renew();
                 }
             }
             FromAgent::Evict { placement } if self.surroundings.placement() == Some(placement) => {

@@ -10,10 +10,10 @@ use relume_protocol::id;
 use relume_store::Access;
 use relume_store::fence::{Fence, FenceError, Log};
 
+use super::heartbeat::{self, Assurance, BEAT_EVERY};
 use crate::store_lease::StoreLease;
 use crate::supervisor::Input;
 
-const BEAT_EVERY: Duration = Duration::from_secs(1);
 /// For a job that was not submitted, where only a second `relume run` can claim it.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -61,15 +61,13 @@ impl Claims {
     }
 }
 
-/// The heartbeat has a thread to itself: it must stop only if the runner has, or has lost the store.
-pub(crate) fn start(lease: Arc<StoreLease>, tell: impl Fn(Input) + Send + 'static) -> Sender<ClaimRequest> {
+pub(crate) fn start(
+    lease: Arc<StoreLease>,
+    heard_by_site: Assurance,
+    tell: impl Fn(Input) + Send + 'static,
+) -> Sender<ClaimRequest> {
     let beating = lease.clone();
-    crate::spawn("heartbeat", move || {
-        for count in 0.. {
-            let _ = beating.store.beat(beating.placement, count);
-            std::thread::sleep(BEAT_EVERY);
-        }
-    });
+    heartbeat::start(0, vec![heard_by_site], move |count| beating.store.beat(beating.placement, count));
     let (requests, inbox) = channel();
     crate::spawn("claims", move || {
         let mut claims = Claims::default();

@@ -13,6 +13,7 @@ use relume_protocol::id::{self, JobId, NodeName};
 use relume_store::fence::Fence;
 use relume_store::{HelperBeat, Store, StoreError};
 
+use super::heartbeat::{self, Assurance, BEAT_EVERY};
 use super::placed::{Failure, Membership, PLACEMENT_VARIABLE, placement_mark};
 use crate::applications::{AdaptedJob, Launch};
 use crate::checkpoint::parts::Parts;
@@ -24,7 +25,6 @@ use crate::members::wire::Run;
 use crate::socket::Address;
 use crate::store_lease::StoreLease;
 
-const BEAT_EVERY: Duration = Duration::from_secs(1);
 const STOPPED_AFTER: Duration = Duration::from_millis(2500);
 /// With the placement, it marks the processes that one node's helper answers for. Several agents may share one host.
 const HELPER_VARIABLE: &str = "RELUME_HELPER";
@@ -39,6 +39,9 @@ struct OnSite {
     parts: Option<Parts>,
     /// For a node with its own disk: how its member starts, and from which checkpoint.
     own_launch: Mutex<Option<(Launch, Option<PathBuf>)>>,
+    heard_by_site: Assurance,
+    /// The runner reads the heartbeat too, once its link to this helper is silent.
+    heard_by_runner: Assurance,
 }
 
 /// Kills what the job's earlier placements have on this node. This one has claimed the job.
@@ -63,8 +66,15 @@ impl Home for OnSite {
         end_predecessors(&self.job, self.placement);
     }
 
-    fn is_evicted_by(&self, order: &FromAgent) -> bool {
-        *order == FromAgent::Evict { placement: self.placement }
+    fn hear_agent(&self, word: &FromAgent) -> bool {
+        if *word == FromAgent::Heard {
+            self.heard_by_site.renew();
+        }
+        *word == FromAgent::Evict { placement: self.placement }
+    }
+
+    fn hear_runner(&self) {
+        self.heard_by_runner.renew();
     }
 
     fn answer_about_part(&self, question: PartQuestion, processes: &ProcessTree) -> PartAnswer {
@@ -130,7 +140,10 @@ pub(super) fn serve(
         store: store.clone(),
         parts,
         own_launch,
+        heard_by_site: Assurance::default(),
+        heard_by_runner: Assurance::default(),
     };
+    let assurances = vec![home.heard_by_site.clone(), home.heard_by_runner.clone()];
     let mut helper = Helper::start(home, node.clone(), key, Some((folder, own.join("commands"))))?;
     let address = if host.contains(':') {
         format!("[{host}]:{}", helper.port)
@@ -145,12 +158,7 @@ pub(super) fn serve(
     let first = id::random() >> 1;
     beat(first)?;
     detach()?;
-    crate::spawn("heartbeat", move || {
-        for count in first + 1.. {
-            std::thread::sleep(BEAT_EVERY);
-            let _ = beat(count);
-        }
-    });
+    heartbeat::start(first + 1, assurances, beat);
     let mut looked_at = Instant::now();
     let ending = helper.serve(|_, _| {
         if looked_at.elapsed() < BEAT_EVERY {

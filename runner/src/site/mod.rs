@@ -1,6 +1,7 @@
 //! A job that was submitted to a site, and that an agent has started on its node.
 
 pub mod claim;
+pub mod heartbeat;
 pub(crate) mod helper;
 pub mod placed;
 mod user;

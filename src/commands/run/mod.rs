@@ -186,6 +186,8 @@ fn embed(
         },
         store: None,
         forecaster: Default::default(),
+        journal_age: None,
+        threads: 1,
         model_file: None,
         model,
         journal: None,

@@ -44,7 +44,7 @@ const MEMORY_USAGE: Convention<()> =
 
 #[rustfmt::skip]
 const PROCESS: [Convention<C>; 7] = [
-    ("process.cpu.time", "s", true, "", &[("", C::CpuMicros)]),
+    ("process.cpu.time", "s", true, "cpu.mode", &[("user", C::CpuUserMicros), ("system", C::CpuSystemMicros)]),
     ("process.memory.usage", "By", false, "", &[("", C::RssBytes)]),
     ("process.thread.count", "{thread}", false, "", &[("", C::Threads)]),
     ("process.disk.io", "By", true, "disk.io.direction", &[("read", C::ReadBytes), ("write", C::WriteBytes)]),
@@ -58,6 +58,9 @@ const PROCESS: [Convention<C>; 7] = [
         ("voluntary", C::VoluntarySwitches), ("involuntary", C::InvoluntarySwitches),
     ]),
 ];
+
+/// From an agent that does not tell the modes apart.
+const UNDIVIDED_CPU: Convention<C> = ("process.cpu.time", "s", true, "", &[("", C::CpuMicros)]);
 
 /// What is unknown has no point.
 fn metrics<T: Copy>(
@@ -120,7 +123,9 @@ pub fn of(sample: &Sample, common: &[KeyValue]) -> Vec<ResourceMetrics> {
             text("relume.job.name", &job.name),
         ];
         own.extend(identity.rank.map(|rank| number("relume.rank", rank)));
-        Some(about(&own, metrics(&PROCESS, time, |counter| process.counters.get(counter))))
+        let get = |counter| process.counters.get(counter);
+        let undivided = Vec::from_iter(get(C::CpuUserMicros).is_none().then_some(UNDIVIDED_CPU));
+        Some(about(&own, [metrics(&undivided, time, get), metrics(&PROCESS, time, get)].concat()))
     });
     let get = |counter| sample.counters.get(counter);
     let used = metrics(&[MEMORY_USAGE], time, |()| {

@@ -19,7 +19,7 @@ pub struct Comparisons {
 
 impl Comparisons {
     pub fn compare_ranks(&mut self, context: &mut Context, summary: &Summary) {
-        let heard = Heard { node: &summary.node, interval: summary.interval, cohorts: &summary.cohorts };
+        let heard = Heard { node: &summary.node, interval: summary.period(), cohorts: &summary.cohorts };
         for event in self.worlds.step(context.now.monotonic, context.now.time, &heard) {
             context.record(event.what, event.about.as_ref());
         }

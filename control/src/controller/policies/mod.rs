@@ -1,5 +1,6 @@
 //! What calls for an action. Each policy keeps its own state, and hands what it wants to the action tracker.
 
+mod adoptions;
 mod ages;
 pub mod alerts;
 mod comparisons;
@@ -13,6 +14,7 @@ mod proposals;
 pub mod requests;
 mod takeover;
 
+pub use adoptions::Adoptions;
 pub use ages::FindingAges;
 pub use comparisons::Comparisons;
 pub use drains::Drains;

@@ -55,7 +55,10 @@ pub struct Takeovers {
 impl Takeovers {
     pub fn follow(&mut self, entry: &Entry) {
         if let (
-            EventKind::JobPlaced { .. } | EventKind::MembersChosen { .. } | EventKind::JobFinished { .. },
+            EventKind::JobPlaced { .. }
+            | EventKind::MembersChosen { .. }
+            | EventKind::JobFinished { .. }
+            | EventKind::JobAdopted(_),
             Some(about),
         ) = (&entry.event.what, &entry.event.about)
         {
@@ -64,14 +67,17 @@ impl Takeovers {
     }
 
     pub fn reconcile(&mut self, context: &mut Context, actions: &mut ActionTracker, capacity: &mut Capacity) {
+        if context.is_repeat_due || context.liveness.has_just_started(context.now.monotonic) {
+            capacity.unrecorded = compare_placements(context);
+        }
         if context.is_repeat_due {
-            evict_strays(context);
             self.repeat_cancels(context);
             actions.repeat_orders(context);
             repeat_replacements(context);
         }
         let mut cases = Vec::new();
-        for runner in self.runners_in_doubt(context, actions) {
+        let doubtful = self.runners_in_doubt(context, actions);
+        for runner in doubtful.into_iter().filter(|it| !capacity.unrecorded.contains(&it.job.about.job_id)) {
             let loss = match &runner.placement.ending {
                 Some((_, detail)) => Some((Trigger::RunnerLost, detail.clone())),
                 None => self.hear_witnesses(context, runner),
@@ -183,7 +189,8 @@ impl Takeovers {
             }
             return None;
         }
-        is_still.then(|| {
+        // The report may be that of a second agent with the node's name, while the first has the heartbeat rest.
+        (is_still && !context.liveness.has_twin(now, node)).then(|| {
             (Trigger::RunnerLost, format!("{node} has no runner for it, and its heartbeat has stopped"))
         })
     }
@@ -208,7 +215,7 @@ impl Takeovers {
             match without_it {
                 _ if job.submitted.is_some() => {}
                 Some(summary)
-                    if self.absent_for(now, id, &summary.node) > ORDER_LIFE + 3 * summary.interval =>
+                    if self.absent_for(now, id, &summary.node) > ORDER_LIFE + 3 * summary.period() =>
                 {
                     let detail = "it was told to stop, and its node has no runner for it";
                     actions::finish_job(context, job, Outcome::Cancelled, detail.into());
@@ -323,17 +330,26 @@ fn repeat_replacements(context: &mut Context) {
     }
 }
 
-/// A runner that cannot see the store, and so its successor's claim, may still hear this.
-fn evict_strays(context: &mut Context) {
+/// Evicts each runner that has been replaced: one that cannot see its successor's claim in the store may still hear this.
+/// Returns the jobs whose runners are ahead of the journal instead.
+fn compare_placements(context: &mut Context) -> HashSet<JobId> {
     let &mut Context { cluster, liveness, now, .. } = context;
-    for report in liveness.nodes().filter_map(|node| liveness.report(now.monotonic, node)) {
+    let mut unrecorded = HashSet::new();
+    for report in liveness.reports(now.monotonic) {
         for (job_id, placement) in &report.placements {
-            let is_stray = cluster.jobs.get(job_id).is_some_and(|job| {
-                job.placement_number() > *placement
-                    || (job.placement_number() == *placement
-                        && (job.live_placement().is_none() || !job.is_on(&report.node)))
-            });
-            if is_stray {
+            let is_stray = match cluster.jobs.get(job_id) {
+                Some(job) if job.placement_number() < *placement => {
+                    unrecorded.insert(job_id.clone());
+                    job.outcome().is_some()
+                }
+                Some(job) => {
+                    job.placement_number() > *placement
+                        || job.live_placement().is_none()
+                        || !job.is_on(&report.node)
+                }
+                None => cluster.has_abandoned(job_id),
+            };
+            if is_stray && context.is_repeat_due {
                 context.order_agent(
                     &report.node,
                     AgentCommand::Evict { job_id: job_id.clone(), placement: *placement },
@@ -341,6 +357,7 @@ fn evict_strays(context: &mut Context) {
             }
         }
     }
+    unrecorded
 }
 
 pub fn order_cancel(context: &mut Context, job: &JobId) {

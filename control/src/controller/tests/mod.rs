@@ -1,6 +1,7 @@
 //! A controller, a journal that hands entries back when told to, and nodes that say what a test has them say.
 
 mod actions;
+mod adoptions;
 mod alerts;
 mod findings;
 mod guards;
@@ -278,7 +279,8 @@ impl Site {
 
     fn ask(&mut self, ask: ApiRequest) -> String {
         let admission = Admission {
-            cluster: &self.controller.cluster,
+            controller: &self.controller,
+            now: self.now,
             encrypt: &|_, _| String::new(),
             allow_root_jobs: false,
         };
@@ -371,17 +373,11 @@ impl Site {
                 jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
             let load = Load { cpu_busy_share: Some(host.cpu_busy_share), ..Load::default() };
             self.feed(Input::Health(Health::Summary(Summary {
-                gpus: Vec::new(),
                 time: Some(self.now.time),
-                cohorts: Vec::new(),
-                node,
-                made,
-                interval: SECOND,
-                is_live: true,
                 load,
                 jobs,
                 open_findings,
-                current_findings: Vec::new(),
+                ..Summary::idle(node, made, SECOND)
             })));
         }
         self.feed(Input::Tick);

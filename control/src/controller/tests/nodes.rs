@@ -139,7 +139,8 @@ fn lasting_contention_leads_to_a_migration_only_if_it_pays_and_another_node_is_q
 fn a_user_acts_on_their_own_jobs_and_on_nothing_else() {
     let site = Site::with_job(Mode::Auto, 1);
     let admission = Admission {
-        cluster: &site.controller.cluster,
+        controller: &site.controller,
+        now: site.now,
         encrypt: &|_, _| String::new(),
         allow_root_jobs: false,
     };

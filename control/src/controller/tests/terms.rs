@@ -51,10 +51,17 @@ fn a_journal_without_terms_is_taken_whole_and_its_runner_is_asked_for_nothing() 
     {
         assert_eq!(cluster.apply(&entry.unwrap()), Ok(()));
     }
-    let admission = Admission { cluster: &cluster, encrypt: &|_, _| String::new(), allow_root_jobs: false };
+    let mut controller = Controller::new("c".into(), Rules::of_mode(Mode::Auto), 1);
+    controller.start_from(cluster, Predictors::default());
+    let admission = Admission {
+        controller: &controller,
+        now: Now::default(),
+        encrypt: &|_, _| String::new(),
+        allow_root_jobs: false,
+    };
     let (_, cause) =
         admission.admit(&Caller::OPERATOR, ApiRequest::Cancel { job: "j".into() }, 1).unwrap_err();
-    assert!(cause.contains("earlier relume") && cluster.jobs.values().all(|job| job.is_running()));
+    assert!(cause.contains("earlier relume") && controller.cluster.jobs.values().all(|job| job.is_running()));
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Many nodes, made from two recordings of one job each: `healthy`, and `leaking` for one node in twenty.
 
-use std::collections::VecDeque;
 use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use relume_analytics::recording;
-use relume_bus::{Bus, ClusterKey, Fate, Receipt, Topic};
+use relume_bus::Topic;
 use relume_collector::history::Writer;
 use relume_protocol::command::Expiry;
-use relume_protocol::config::Config;
+
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::event::json_line;
 use relume_protocol::frame::{Encoder, FULL_EVERY};
@@ -20,14 +19,21 @@ use relume_protocol::id::JobId;
 use relume_protocol::sample::{self, Sample};
 
 use crate::Outcome;
+use crate::jobs::Sender;
 
 pub const SECONDS: usize = 60;
-/// Few enough for the producer's queue.
-const IN_FLIGHT: usize = 1000;
 /// Each node begins at another of this many samples, after as many of the job's start.
 const OFFSETS: usize = 8;
 const SCALED: [C; 6] =
     [C::AnonBytes, C::RssBytes, C::MinorFaults, C::ReadChars, C::WriteChars, C::VoluntarySwitches];
+
+#[derive(PartialEq)]
+pub enum Pace {
+    /// With reports, and a second's frames in each second.
+    Live,
+    /// Frames alone, all at once.
+    Backlog,
+}
 
 pub struct Fleet {
     recordings: [Vec<Arc<Sample>>; 2],
@@ -89,13 +95,12 @@ impl Fleet {
 
     /// Prints `sending` when it begins, and at the end the counts of values, of changed processes and of the frames' bytes, and
     /// the seconds that it took. A machine that cannot keep the pace takes longer.
-    pub fn send(&self, config: &Path) -> Outcome {
-        let config = Config::load(config)?;
-        let bus = Bus::kafka(&config.kafka, ClusterKey::load(&config.key_file)?)?;
+    pub fn send(&self, config: &Path, pace: Pace) -> Outcome {
+        let mut sender = Sender::to(config)?;
         // Beforehand, so that the making takes no CPU from what is measured.
         let (mut seconds, mut values, mut changed) = (vec![Vec::new(); SECONDS], 0, 0);
         for node in 0..self.nodes {
-            let (mut encoder, mut before) = (Encoder::default(), Vec::new());
+            let (mut encoder, mut before, mut full) = (Encoder::default(), Vec::new(), None);
             for (second, messages) in seconds.iter_mut().enumerate() {
                 let sample = self.sample(node, second);
                 values += sample
@@ -105,33 +110,26 @@ impl Fleet {
                     .count();
                 changed += sample::changed(&before, &sample.processes).count();
                 before.clone_from(&sample.processes);
-                messages.push((sample.node.clone(), json_line(&report(&sample)), encoder.encode(sample)));
+                let report = report(&sample);
+                let abridged = full.as_ref().and_then(|full| report.abridged(full));
+                let word = abridged.map_or_else(|| json_line(full.insert(report)), |it| json_line(&it));
+                messages.push((sample.node.clone(), word, encoder.encode(sample)));
             }
         }
         let bytes: usize = seconds.iter().flatten().flat_map(|message| &message.2).map(Vec::len).sum();
         println!("sending");
         let (start, step) = (Instant::now(), Duration::from_secs(1) / self.nodes as u32);
-        let (mut receipts, mut lost) = (VecDeque::new(), 0);
-        let mut await_all_but = |receipts: &mut VecDeque<Receipt>, kept: usize| {
-            let oldest = receipts.drain(..receipts.len().saturating_sub(kept));
-            lost += oldest
-                .filter(|receipt| receipt.wait(Duration::from_secs(60)) != Some(Fate::Delivered))
-                .count();
-        };
         for (index, (node, report, parts)) in seconds.iter().flatten().enumerate() {
-            std::thread::sleep(
-                (step * index as u32)
-                    .checked_sub(start.elapsed())
-                    .filter(|early| early.as_millis() >= 10)
-                    .unwrap_or_default(),
-            );
-            receipts.extend(parts.iter().map(|part| bus.post(Topic::Telemetry, node.as_str(), part)));
-            receipts.push_back(bus.post(Topic::Health, node.as_str(), report));
-            await_all_but(&mut receipts, IN_FLIGHT);
+            if pace == Pace::Live {
+                let early = (step * index as u32).saturating_sub(start.elapsed());
+                std::thread::sleep(if early.as_millis() >= 10 { early } else { Duration::ZERO });
+                sender.post(Topic::Health, node.as_str(), report);
+            }
+            parts.iter().for_each(|part| sender.post(Topic::Telemetry, node.as_str(), part));
         }
-        await_all_but(&mut receipts, 0);
+        sender.finish()?;
         println!("{values} {changed} {bytes} {:.1}", start.elapsed().as_secs_f64());
-        if lost == 0 { Ok(()) } else { Err(format!("Kafka did not take {lost} messages").into()) }
+        Ok(())
     }
 }
 

@@ -117,7 +117,8 @@ pub fn queue(jobs: u64) -> Outcome {
             terms: Default::default(),
         };
         match (Admission {
-            cluster: &controller.cluster,
+            controller: &controller,
+            now,
             encrypt: &|job, text| key.encrypt(job.as_str(), text),
             allow_root_jobs: false,
         })

@@ -4,13 +4,15 @@ mod curves;
 mod exposition;
 mod fleet;
 mod helpers;
+mod jobs;
 mod limits;
+mod site;
 mod upload;
 
 use std::error::Error;
 use std::path::Path;
 
-use fleet::Fleet;
+use fleet::{Fleet, Pace};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -18,7 +20,10 @@ fn main() -> Outcome {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let fleet = |folder: &str, nodes: &str| Fleet::load(Path::new(folder), nodes.parse()?);
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config)),
+        ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Live),
+        ["pile", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Backlog),
+        ["site", nodes, seconds, config] => site::run(nodes.parse()?, seconds.parse()?, Path::new(config)),
+        ["finish", first, end, config] => jobs::finish(first.parse()?..end.parse()?, Path::new(config)),
         ["write", folder, nodes, history] => fleet(folder, nodes)?.write(Path::new(history)),
         ["expose", folder, nodes, address] => exposition::serve(&fleet(folder, nodes)?, address),
         ["node", processes, jobs] => limits::node(processes.parse()?, jobs.parse()?),

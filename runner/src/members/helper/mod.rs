@@ -49,10 +49,13 @@ pub trait Home: Send + Sync + 'static {
     /// A runner has the job, and has connected for the first time.
     fn welcomed(&self) {}
 
-    /// Whether this word from the node's agent ends the helper.
-    fn is_evicted_by(&self, _order: &FromAgent) -> bool {
+    /// Returns whether this word from the node's agent ends the helper.
+    fn hear_agent(&self, _word: &FromAgent) -> bool {
         false
     }
+
+    /// The runner has answered a beat.
+    fn hear_runner(&self) {}
 
     fn answer_about_part(&self, _question: PartQuestion, _processes: &ProcessTree) -> PartAnswer {
         PartAnswer::Failed {
@@ -231,7 +234,7 @@ impl<H: Home> Helper<H> {
             self.has_own_disk = welcome.sign_of_shared_disk.as_ref().is_some_and(|sign| !sign.exists());
             let (home, messages) = (self.home.clone(), self.messages.clone());
             self.sampling = Some(Sampling::start(&self.node, &welcome, self.home.agent(), move |order| {
-                if home.is_evicted_by(&order) {
+                if home.hear_agent(&order) {
                     let _ = messages.send(Message::Evicted);
                 }
             }));
@@ -260,6 +263,7 @@ impl<H: Home> Helper<H> {
         match message {
             ToHelper::Briefing(briefing) => self.brief(briefing),
             ToHelper::Status(status) => {
+                self.home.hear_runner();
                 if let Some((sampling, status)) = self.sampling.as_ref().zip(status.as_ref()) {
                     sampling.hear(status);
                 }

@@ -1,0 +1,31 @@
+//! A running attempt that the journal lacked, as after the loss of the events topic.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Gang, Submitted};
+use crate::id::NodeName;
+
+/// What the attempt's agent knows of it. It is one event, so that the job is never seen as queued on the way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Adoption {
+    pub node: NodeName,
+    /// The attempt's `attempt_started` and `partition_noted`, as its runner wrote them.
+    #[schema(value_type = Vec<Object>)]
+    pub entries: Vec<Entry>,
+    /// Of a submitted job, like the next two.
+    #[serde(flatten)]
+    #[schema(value_type = Object)]
+    pub submitted: Option<Submitted>,
+    #[serde(default)]
+    pub gang: Gang,
+    /// By node rank, if it has several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<NodeName>,
+}
+
+impl Adoption {
+    /// Of a submitted job.
+    pub fn placement(&self) -> Option<u32> {
+        self.entries.first()?.in_placement
+    }
+}
