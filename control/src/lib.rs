@@ -6,6 +6,7 @@
 pub mod admission;
 pub mod cluster;
 pub mod controller;
+pub mod hash;
 pub mod health;
 pub mod pace;
 pub mod predictors;

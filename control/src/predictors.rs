@@ -2,8 +2,6 @@
 //!
 //! A collector's forecaster may start from a job log of its own, so none of this is part of the cluster's state.
 
-use std::collections::HashMap;
-
 use jiff::Timestamp;
 use relume_analytics::cadence::Hazard;
 use relume_analytics::diagnoser::Assessment;
@@ -15,6 +13,7 @@ use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{ClusterState, Job};
+use crate::hash::QuickMap;
 
 /// A forecast sways a decision only if it draws on this many like jobs.
 const ALIKE_FOR_DECISIONS: usize = 3;
@@ -28,7 +27,7 @@ pub struct Predictors {
     pub hazard: Hazard<NodeName>,
     pub forecaster: Forecaster,
     /// Of each unfinished job, as of its submission or its first start.
-    forecasts: HashMap<JobId, (Ticket, Forecast)>,
+    forecasts: QuickMap<JobId, (Ticket, Forecast)>,
 }
 
 impl Predictors {

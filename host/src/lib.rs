@@ -31,6 +31,17 @@ pub fn share_one_heap() {
     }
 }
 
+/// For a process that frees and takes large blocks in turn. glibc would hand each back, and have its pages cleared anew.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: they set parameters of the allocator, and may be called at any time.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+    }
+}
+
 /// Starts a named thread.
 pub fn spawn<T: Send + 'static>(
     name: &str,

@@ -91,7 +91,7 @@ fn track(job: &LocalJob, id: &JobId) -> Track {
             .for_each(|it| track.follow(sample.time, sample.interval, it));
     };
     if history::is_history(&folder) {
-        for error in history::replay(&folder, follow).unwrap_or_else(|error| vec![error]) {
+        for error in history::replay(&folder, &mut { follow }).unwrap_or_else(|error| vec![error]) {
             narrate::say(format_args!("the charts have a gap: {error}"));
         }
     }

@@ -60,10 +60,29 @@ pub fn replay_past_damage(
     path: &Path,
     mut each: impl FnMut(Arc<Sample>),
 ) -> Result<Vec<HistoryError>, RecordingError> {
+    let (samples, histories) = open(path)?;
+    samples.into_iter().map(Arc::new).for_each(&mut each);
+    let damaged = histories.iter().map(|folder| history::replay(folder, &mut each));
+    Ok(damaged.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+}
+
+/// The same as [`history::replay_shared`] does it. LDMS files all go to the first worker.
+pub fn replay_shared<T: Send>(
+    path: &Path,
+    workers: &mut [impl FnMut(Arc<Sample>) -> T + Send],
+    mut each: impl FnMut(T),
+) -> Result<Vec<HistoryError>, RecordingError> {
+    let (samples, histories) = open(path)?;
+    samples.into_iter().map(Arc::new).map(&mut workers[0]).for_each(&mut each);
+    let damaged = histories.iter().map(|folder| history::replay_shared(folder, workers, &mut each));
+    Ok(damaged.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+}
+
+/// The samples of the LDMS files at `path`, or else its folders of history.
+fn open(path: &Path) -> Result<(Vec<Sample>, Vec<PathBuf>), RecordingError> {
     let files = if path.is_file() { vec![path.to_owned()] } else { ldms::files(entries(path)?) };
     if !files.is_empty() {
-        ldms::read(&files)?.into_iter().map(Arc::new).for_each(each);
-        return Ok(Vec::new());
+        return Ok((ldms::read(&files)?, Vec::new()));
     }
     let histories = histories(path, HISTORY_DEPTH);
     if histories.is_empty() {
@@ -71,11 +90,7 @@ pub fn replay_past_damage(
                        holds meminfo.csv and procstat.csv";
         return Err(RecordingError::at(path)(problem));
     }
-    let mut damaged = Vec::new();
-    for folder in histories {
-        damaged.extend(history::replay(&folder, &mut each)?);
-    }
-    Ok(damaged)
+    Ok((Vec::new(), histories))
 }
 
 fn histories(folder: &Path, depth: usize) -> Vec<PathBuf> {

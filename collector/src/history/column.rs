@@ -3,18 +3,23 @@
 use std::collections::HashMap;
 
 use polars_arrow::array::{Array, BooleanArray, DictionaryArray, PrimitiveArray, Utf8ViewArray};
-use polars_arrow::bitmap::MutableBitmap;
+use polars_arrow::bitmap::{Bitmap, MutableBitmap};
 use polars_arrow::datatypes::{ArrowDataType, TimeUnit};
 use polars_arrow::types::NativeType;
 
 pub struct Column {
     pub name: &'static str,
     pub kind: ArrowDataType,
-    /// `None` if no row has a value.
-    pub cells: Option<Box<dyn Array>>,
+    pub cells: Content,
 }
 
-/// It ends at its last known value, so that one without any costs nothing.
+pub enum Content {
+    Array(Box<dyn Array>),
+    /// The values of the rows that have one, and which rows those are. Most columns of processes have few, or none.
+    Sparse(Vec<u64>, Bitmap),
+}
+
+/// Only known values take room, and it ends at the last of them.
 #[derive(Default)]
 pub struct Cells<T> {
     values: Vec<T>,
@@ -32,40 +37,50 @@ impl<T: NativeType> Cells<T> {
                 continue;
             };
             self.pad(row);
+            let count = self.values.len();
             self.values.push(value);
             self.values.extend(cells.by_ref().map_while(|cell| cell));
-            self.known.extend_constant(self.values.len() - row, true);
-            row = self.values.len() + 1;
+            self.known.extend_constant(self.values.len() - count, true);
+            row = self.known.len() + 1;
         }
     }
 
     fn pad(&mut self, rows: usize) {
-        self.known.extend_constant(rows - self.values.len(), false);
-        self.values.resize(rows, T::default());
+        self.known.extend_constant(rows - self.known.len(), false);
     }
 
     pub fn retain(&mut self, rows: &[bool]) {
         let Self { values, known } = std::mem::take(self);
-        let cells = values.into_iter().zip(known.iter()).map(|(value, is_known)| is_known.then_some(value));
-        self.put(0, cells.zip(rows).filter_map(|(cell, is_kept)| is_kept.then_some(cell)));
+        self.put(
+            0,
+            spread(values, known.iter()).zip(rows).filter_map(|(cell, is_kept)| is_kept.then_some(cell)),
+        );
     }
 
     /// Its memory stays for the next rows: fresh pages would cost more than the copy.
-    fn take_array(&mut self, rows: usize) -> Option<PrimitiveArray<T>> {
-        if self.values.is_empty() {
-            return None;
-        }
+    fn take_rows(&mut self, rows: usize) -> (Vec<T>, Bitmap) {
         self.pad(rows);
-        let array =
-            PrimitiveArray::from_slice(&self.values).with_validity(std::mem::take(&mut self.known).into());
-        self.values.clear();
-        Some(array)
+        (self.values.drain(..).as_slice().to_vec(), std::mem::take(&mut self.known).freeze())
+    }
+}
+
+fn spread<T>(values: Vec<T>, known: impl Iterator<Item = bool>) -> impl Iterator<Item = Option<T>> {
+    let mut values = values.into_iter();
+    known.map(move |is_known| if is_known { values.next() } else { None })
+}
+
+pub fn array<T: NativeType>(values: Vec<T>, known: &Bitmap) -> PrimitiveArray<T> {
+    if known.unset_bits() == 0 {
+        PrimitiveArray::from_vec(values)
+    } else {
+        spread(values, known.iter()).collect()
     }
 }
 
 impl Cells<u64> {
     pub fn take(&mut self, name: &'static str, rows: usize) -> Column {
-        Column { name, kind: ArrowDataType::UInt64, cells: self.take_array(rows).map(PrimitiveArray::boxed) }
+        let (values, known) = self.take_rows(rows);
+        Column { name, kind: ArrowDataType::UInt64, cells: Content::Sparse(values, known) }
     }
 }
 
@@ -93,9 +108,14 @@ impl Texts {
         let mut words: Vec<_> = self.words.drain().collect();
         words.sort_unstable_by_key(|&(_, key)| key);
         let words = Utf8ViewArray::from_slice_values(Vec::from_iter(words.into_iter().map(|(word, _)| word)));
-        let cells = self.keys.take_array(rows).map(|keys| {
-            DictionaryArray::try_from_keys(keys, words.boxed(), false).expect("each key has its word").boxed()
-        });
+        let cells = match self.keys.take_rows(rows) {
+            (keys, known) if keys.is_empty() => Content::Sparse(Vec::new(), known),
+            (keys, known) => Content::Array(
+                DictionaryArray::try_from_keys(array(keys, &known), words.boxed(), false)
+                    .expect("each key has its word")
+                    .boxed(),
+            ),
+        };
         Column { name, kind: ArrowDataType::Utf8View, cells }
     }
 }
@@ -118,11 +138,11 @@ pub fn texts<'a, R, T: Into<Option<&'a str>>>(
 
 pub fn flags<R>(name: &'static str, rows: &[R], value: impl Fn(&R) -> bool) -> Column {
     let cells = BooleanArray::from_trusted_len_values_iter(rows.iter().map(value));
-    Column { name, kind: ArrowDataType::Boolean, cells: Some(cells.boxed()) }
+    Column { name, kind: ArrowDataType::Boolean, cells: Content::Array(cells.boxed()) }
 }
 
 pub fn times<R>(name: &'static str, rows: &[R], micros: impl Fn(&R) -> i64) -> Column {
     let kind = ArrowDataType::Timestamp(TimeUnit::Microsecond, None);
     let cells = PrimitiveArray::from_vec(rows.iter().map(micros).collect()).to(kind.clone());
-    Column { name, kind, cells: Some(cells.boxed()) }
+    Column { name, kind, cells: Content::Array(cells.boxed()) }
 }

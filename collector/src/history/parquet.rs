@@ -7,9 +7,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
+use polars_arrow::array::PrimitiveArray;
+use polars_arrow::bitmap::Bitmap;
+use polars_arrow::bitmap::utils::SlicesIterator;
 use polars_arrow::datatypes::{ArrowDataType, Field};
 use polars_core::prelude::{PolarsError, PolarsResult};
 use polars_parquet::parquet::CowBuffer;
+
 use polars_parquet::parquet::encoding::hybrid_rle::Encoder;
 use polars_parquet::parquet::page::{DataPage, DataPageHeader, DataPageHeaderV1};
 use polars_parquet::write::{
@@ -18,7 +22,7 @@ use polars_parquet::write::{
     fallible_streaming_iterator, to_parquet_leaves, to_parquet_type,
 };
 
-use super::column::Column;
+use super::column::{self, Column, Content};
 
 /// A table with fewer rows has few processes, many times over. A dictionary packs those better, and there is time for it.
 const LARGE_ROWS: usize = 100_000;
@@ -74,26 +78,52 @@ fn pages(
         ArrowDataType::Utf8View => (Encoding::RleDictionary, StatisticsOptions::default()),
         _ => (Encoding::Plain, StatisticsOptions::empty()),
     };
+    let of_array = |array| {
+        PolarsResult::Ok(
+            array_to_columns(
+                array,
+                to_parquet_type(field)?,
+                WriteOptions { statistics, ..options },
+                &[encoding],
+            )?
+            .remove(0),
+        )
+    };
     let pages = match column.cells {
-        Some(cells) => array_to_columns(
-            cells,
-            to_parquet_type(field)?,
-            WriteOptions { statistics, ..options },
-            &[encoding],
-        )?
-        .remove(0),
-        None => DynIter::new(std::iter::once(page_of_nulls(field, rows))),
+        Content::Sparse(values, known) if values.is_empty() || rows >= LARGE_ROWS => {
+            DynIter::new(std::iter::once(sparse_page(field, values, &known, options)))
+        }
+        Content::Sparse(values, known) => of_array(column::array(values, &known).boxed())?,
+        Content::Array(array) => of_array(array)?,
     };
     pages.map(|page| Ok(compress(page?, Vec::new(), options.compression)?)).collect()
 }
 
-/// Half of all columns are empty on a usual node, and the library would walk through their rows.
-fn page_of_nulls(field: &Field, rows: usize) -> PolarsResult<Page> {
-    let mut levels = Vec::new();
-    bool::run_length_encode(&mut levels, rows, false, 1)?;
+/// The library would walk through every row, and half of all columns are empty on a usual node.
+fn sparse_page(field: &Field, values: Vec<u64>, known: &Bitmap, options: WriteOptions) -> PolarsResult<Page> {
+    let (rows, mut levels, mut next) = (known.len(), Vec::new(), 0);
+    for (first, length) in SlicesIterator::new(known).chain([(rows, 0)]) {
+        for (count, is_known) in [(first - next, false), (length, true)].into_iter().filter(|run| run.0 > 0) {
+            bool::run_length_encode(&mut levels, count, is_known, 1)?;
+        }
+        next = first + length;
+    }
+    let mut body = [&(levels.len() as u32).to_le_bytes(), &levels[..]].concat();
+    let encoding = if values.is_empty() { Encoding::Plain } else { Encoding::DeltaBinaryPacked };
+    if !values.is_empty() {
+        // The page of a column that can have no gaps is its packed values and nothing else.
+        let dense = to_parquet_type(&Field { is_nullable: false, ..field.clone() })?;
+        let options = WriteOptions { data_page_size: Some(i32::MAX as usize), ..options };
+        let page = array_to_columns(PrimitiveArray::from_vec(values).boxed(), dense, options, &[encoding])?
+            .remove(0)
+            .next();
+        if let Some(Page::Data(page)) = page.transpose()? {
+            body.extend_from_slice(page.buffer());
+        }
+    }
     let header = DataPageHeaderV1 {
         num_values: rows as i32,
-        encoding: Encoding::Plain.into(),
+        encoding: encoding.into(),
         definition_level_encoding: Encoding::Rle.into(),
         repetition_level_encoding: Encoding::Rle.into(),
         statistics: None,
@@ -101,7 +131,7 @@ fn page_of_nulls(field: &Field, rows: usize) -> PolarsResult<Page> {
     let primitive_type = to_parquet_leaves(to_parquet_type(field)?).remove(0);
     Ok(Page::Data(DataPage::new(
         DataPageHeader::V1(header),
-        CowBuffer::Owned([&(levels.len() as u32).to_le_bytes(), &levels[..]].concat()),
+        CowBuffer::Owned(body),
         Descriptor { primitive_type, max_def_level: 1, max_rep_level: 0 },
         rows,
     )))

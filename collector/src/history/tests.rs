@@ -43,7 +43,7 @@ fn write(folder: &Path, max_bytes: u64, segments: &[&[Arc<Sample>]]) {
 
 fn read(folder: &Path) -> Result<Vec<Arc<Sample>>, HistoryError> {
     let mut samples = Vec::new();
-    replay(folder, |sample| samples.push(sample)).map(|_| samples)
+    replay(folder, &mut |sample| samples.push(sample)).map(|_| samples)
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_damaged_segment_leaves_the_others_readable() {
     write(folder.path(), u64::MAX, &[&samples[..10], &samples[10..20], &samples[20..]]);
     std::fs::write(folder.path().join("processes/day=1970-01-01/00000002.parquet"), "PAR1").unwrap();
     assert_eq!(read(folder.path()).unwrap(), [&samples[..10], &samples[20..]].concat());
-    assert_eq!(replay(folder.path(), drop).unwrap().len(), 1);
+    assert_eq!(replay(folder.path(), &mut drop).unwrap().len(), 1);
 }
 
 #[test]
@@ -140,4 +140,16 @@ fn a_large_segment_keeps_the_largest_values_and_every_gap() {
     let samples = [node.next()];
     write(folder.path(), u64::MAX, &[&samples]);
     assert!(read(folder.path()).unwrap() == samples);
+}
+
+#[test]
+fn threads_that_share_the_nodes_give_the_samples_in_the_same_order() {
+    let (folder, samples) = (tempfile::tempdir().unwrap(), samples());
+    write(folder.path(), u64::MAX, &[&samples[..7], &samples[7..]]);
+    let mut shared = Vec::new();
+    relume_analytics::history::replay_shared(folder.path(), &mut [|sample| sample; 3], &mut |sample| {
+        shared.push(sample)
+    })
+    .unwrap();
+    assert_eq!(shared, samples);
 }

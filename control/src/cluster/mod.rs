@@ -22,6 +22,7 @@ use relume_protocol::frame::Skipped;
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName, TokenId};
 use serde::{Deserialize, Serialize};
 
+use crate::hash::QuickMap;
 pub use alerts::{Alerts, Firing};
 pub use allocation::{Allocation, FailedStart, Grant, Member, Placement};
 pub use budget::{Budget, Spending};
@@ -122,8 +123,9 @@ impl ClusterState {
     }
 
     /// With those that are reserved for a move.
-    pub fn resources_used(&self) -> HashMap<&NodeName, Resources> {
-        let mut used: HashMap<_, Resources> = HashMap::new();
+    pub fn resources_used(&self) -> QuickMap<&NodeName, Resources> {
+        let mut used =
+            QuickMap::<_, Resources>::with_capacity_and_hasher(self.nodes.count(), Default::default());
         for job in self.jobs.values() {
             let held = job.placed_members().iter().map(|member| (&member.node, member.resources));
             // A job that shrinks has one of its own members as its destination.

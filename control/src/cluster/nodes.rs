@@ -47,8 +47,13 @@ impl Nodes {
 
     /// The node's watchers, which are also the nodes that it watches.
     pub fn neighbours(&self, name: &NodeName) -> impl Iterator<Item = &NodeName> {
-        let node = self.all.get(name).filter(|node| !node.is_lost);
-        node.into_iter()
+        self.all.get(name).into_iter().flat_map(|node| self.neighbours_of(node))
+    }
+
+    pub fn neighbours_of(&self, node: &Node) -> impl Iterator<Item = &NodeName> {
+        (!node.is_lost)
+            .then_some(node)
+            .into_iter()
             .flat_map(|node| topology::neighbours(node.place, self.members.len()))
             .map(|place| &self.members[place])
     }

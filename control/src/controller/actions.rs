@@ -153,7 +153,6 @@ impl ActionTracker {
         self.tries.retain(|(cause, _), _| !matches!(cause, Cause::Alert(alert, _) if !is_kept(alert)));
     }
 
-    #[cfg(test)]
     pub fn remembers_tries(&self) -> bool {
         !self.tries.is_empty()
     }

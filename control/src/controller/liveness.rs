@@ -1,6 +1,6 @@
 //! What has lately been heard of each node and runner. None of it is durable, and all of it grows stale.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use relume_protocol::command::Expiry;
 use relume_protocol::health::{FULL_REPORT_EVERY, NodeReport, REPORT_EVERY, Unchanged};
 use relume_protocol::id::{JobId, NodeName};
 
+use crate::hash::QuickMap;
 use crate::health::Summary;
 use crate::pace::Pace;
 
@@ -70,7 +71,7 @@ struct Pulse {
 
 #[derive(Default)]
 pub struct Liveness {
-    nodes: BTreeMap<NodeName, Heard>,
+    nodes: QuickMap<NodeName, Heard>,
     pulses: HashMap<Beater, Pulse>,
     /// The latest unbroken stretch in which live messages came from some node.
     flow: Option<(Duration, Duration)>,
@@ -176,6 +177,11 @@ impl Liveness {
         self.nodes.keys()
     }
 
+    /// In no order.
+    pub fn heard(&self, now: Duration) -> impl Iterator<Item = &NodeName> {
+        self.nodes.iter().filter(move |(_, heard)| now - heard.at <= FRESH_FOR).map(|(node, _)| node)
+    }
+
     /// Those that are fresh.
     pub fn reports(&self, now: Duration) -> impl Iterator<Item = &NodeReport> {
         self.nodes.values().filter_map(move |heard| heard.fresh_report(now))
@@ -195,7 +201,7 @@ impl Liveness {
     }
 
     /// Each job as each node last showed it.
-    pub fn assessments(&self, now: Duration) -> HashMap<(&JobId, &NodeName), &Assessment> {
+    pub fn assessments(&self, now: Duration) -> QuickMap<(&JobId, &NodeName), &Assessment> {
         let summaries = self.nodes.values().filter_map(|heard| heard.fresh_summary(now));
         summaries
             .flat_map(|summary| summary.jobs.iter().map(|job| ((&job.job.id, &summary.node), job)))

@@ -51,8 +51,8 @@ pub const TICK: Duration = Duration::from_secs(1);
 const CAMPAIGN_EVERY: Duration = Duration::from_secs(3);
 
 /// Reconciling goes through every job and node, so on a large site one pass serves several events.
-const REST_FOR_EACH: Duration = Duration::from_micros(10);
-const SHORTEST_REST: Duration = Duration::from_millis(5);
+const REST_FOR_EACH: Duration = Duration::from_micros(20);
+const SHORTEST_REST: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub enum Input {

@@ -162,8 +162,8 @@ impl Processes {
             .collect()
     }
 
-    /// Reads a process's clock, and adds it to `due` if more must be read. Returns how many nanoseconds it has run since
-    /// its last visit.
+    /// Reads a process's clock, and adds it to `due` if more must be read. Returns how many nanoseconds it and its children
+    /// have run since its last visit.
     fn visit(
         &mut self,
         proc: &mut Proc,
@@ -182,7 +182,16 @@ impl Processes {
             }
         }
         match proc.stat(pid) {
-            Some(stat) => due.push((pid, stat, clock)),
+            Some(stat) => {
+                // Children that have come and gone since are work that no sleeper has done.
+                let reaped = self.tracked.get(&pid).and_then(|it| it.process.counters.get(C::ChildCpuMicros));
+                ran_nanos += reaped
+                    .map_or(0, |before| {
+                        proc.ticks_to_micros(stat.child_cpu_ticks).saturating_sub(before).saturating_mul(1000)
+                    })
+                    .min(self.interval.as_nanos() as u64);
+                due.push((pid, stat, clock))
+            }
             None => drop(self.tracked.remove(&pid)),
         }
         ran_nanos

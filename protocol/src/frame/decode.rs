@@ -200,13 +200,6 @@ fn read_rows<'a>(
         rows.extend(std::iter::from_fn(|| survivors.next_if(|it| it.identity.pid < pid)).cloned());
         let old = survivors.next_if(|it| it.identity.pid == pid);
         let (known, changed) = (*frame.known.get(row)?, *frame.changed.get(row)?);
-        let mut counters = old.map_or_else(ProcessCounters::default, |old| old.counters);
-        for at in bits(counters.known() & !known) {
-            counters.set_at(at, None);
-        }
-        for at in bits(changed) {
-            counters.set_at(at, Some(prost::encoding::decode_varint(columns.get_mut(at)?).ok()?));
-        }
         let identity = match described.get(&pid) {
             Some(described) => {
                 let identity = identity(described, rows.last().and_then(|last| last.identity.job.as_ref()))?;
@@ -215,7 +208,18 @@ fn read_rows<'a>(
             }
             None => old?.identity.clone(),
         };
-        rows.push(Process { identity, state: *frame.states.get(row)?, counters });
+        rows.push(Process { identity, state: *frame.states.get(row)?, counters: ProcessCounters::default() });
+        // In place, since the counters are too large to be copied twice.
+        let counters = &mut rows.last_mut()?.counters;
+        if let Some(old) = old {
+            *counters = old.counters;
+        }
+        for at in bits(counters.known() & !known) {
+            counters.set_at(at, None);
+        }
+        for at in bits(changed) {
+            counters.set_at(at, Some(prost::encoding::decode_varint(columns.get_mut(at)?).ok()?));
+        }
     }
     columns.iter().all(|column| column.is_empty()).then_some(())
 }

@@ -61,6 +61,9 @@ fn jobs_on_drained_nodes<'a>(
 ) -> BTreeMap<&'a NodeName, Vec<&'a Job>> {
     let drained = cluster.nodes.iter().filter(|(_, node)| node.drain.is_some());
     let mut jobs: BTreeMap<_, Vec<_>> = drained.map(|(name, _)| (name, Vec::new())).collect();
+    if jobs.is_empty() {
+        return jobs;
+    }
     for job in cluster.jobs.values() {
         let placed = job.placed_members().iter().map(|member| &member.node);
         let has_left = job.departing().is_none() || job.is_queued();

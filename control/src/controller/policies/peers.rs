@@ -1,6 +1,6 @@
 //! The global half of failure detection: who watches whom, and what the watchers' views add up to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use relume_protocol::command::AgentCommand;
@@ -9,6 +9,7 @@ use relume_protocol::health::{Peer, Reach};
 use relume_protocol::id::NodeName;
 
 use super::FindingAges;
+use crate::cluster::Node;
 use crate::controller::actions::{ActionTracker, Cause, Wanted, save_deadline};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
@@ -31,9 +32,11 @@ fn votes(&Context { cluster, liveness, now, .. }: &Context, node: &NodeName) -> 
 
 /// The first two of a takeover's three witnesses. A lost node has no watchers, and their last word stands.
 pub(super) fn is_out_of_reach(context: &Context, node: &NodeName) -> bool {
+    if context.liveness.silence(context.now.monotonic, node) < SILENT_AFTER {
+        return false;
+    }
     let (against, all) = votes(context, node);
-    let is_lost = context.cluster.nodes.get(node).is_some_and(|node| node.is_lost);
-    context.liveness.silence(context.now.monotonic, node) >= SILENT_AFTER && (is_lost || 2 * against > all)
+    2 * against > all || context.cluster.nodes.get(node).is_some_and(|node| node.is_lost)
 }
 
 pub(in crate::controller) fn reconcile(
@@ -43,16 +46,21 @@ pub(in crate::controller) fn reconcile(
     ages: &FindingAges,
 ) {
     let (cluster, liveness, now) = (context.cluster, context.liveness, context.now.monotonic);
-    for node in liveness.nodes() {
-        if cluster.nodes.get(node).is_none_or(|it| it.is_lost) && liveness.is_heard(now, node) {
+    let present = cluster.nodes.iter().filter(|(_, node)| !node.is_lost);
+    if liveness.heard(now).count() > present.filter(|(name, _)| liveness.is_heard(now, name)).count() {
+        let joining = liveness.heard(now).filter(|node| cluster.nodes.get(node).is_none_or(|it| it.is_lost));
+        for node in BTreeSet::from_iter(joining) {
             context.record(EventKind::NodeJoined { node: node.clone() }, None);
         }
     }
+    let views = liveness.reports(now).flat_map(|report| &report.peers);
+    let doubted: HashSet<_> =
+        views.filter(|(_, reach)| *reach != Reach::Answers).map(|(peer, _)| &peer.node).collect();
     let lagging = cluster.open_findings().filter(|(finding, _)| finding.kind == FindingKind::NodeLagging);
     let lagging: HashMap<&NodeName, &Finding> =
         lagging.map(|(finding, _)| (&finding.node, finding)).collect();
     for (name, node) in cluster.nodes.iter() {
-        let (against, all) = votes(context, name);
+        let (against, all) = if doubted.contains(name) { votes(context, name) } else { (0, 0) };
         match lagging.get(name) {
             None if 2 * against > all => open_lagging(context, name, against, all),
             Some(&finding) if node.is_lost || (2 * against <= all && liveness.is_heard(now, name)) => {
@@ -67,21 +75,30 @@ pub(in crate::controller) fn reconcile(
             _ => {}
         }
         if !node.is_lost && context.is_repeat_due {
-            assign_neighbours(context, name);
+            assign_neighbours(context, name, node);
         }
     }
 }
 
-fn assign_neighbours(context: &mut Context, node: &NodeName) {
+fn assign_neighbours(context: &mut Context, node: &NodeName, standing: &Node) {
     let &mut Context { cluster, liveness, now, .. } = context;
     let Some(report) = liveness.report(now.monotonic, node).filter(|it| it.peer_address.is_some()) else {
         return;
     };
+    // A neighbour that answers is watched at the right address.
+    let answers = |name: &NodeName| {
+        report.peers.iter().any(|(peer, reach)| peer.node == *name && *reach == Reach::Answers)
+    };
+    if cluster.nodes.neighbours_of(standing).try_fold(0, |count, name| answers(name).then_some(count + 1))
+        == Some(report.peers.len())
+    {
+        return;
+    }
     let peer = |node: &NodeName| Peer {
         node: node.clone(),
         address: liveness.last_report(node).and_then(|it| it.peer_address),
     };
-    let wanted: Vec<Peer> = cluster.nodes.neighbours(node).map(peer).collect();
+    let wanted: Vec<Peer> = cluster.nodes.neighbours_of(standing).map(peer).collect();
     let is_watched = |peer: &Peer| {
         report.peers.iter().any(|(watched, _)| {
             watched.node == peer.node && (peer.address.is_none() || watched.address == peer.address)

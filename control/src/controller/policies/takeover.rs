@@ -21,6 +21,7 @@ use crate::controller::capacity::Capacity;
 use crate::controller::context::{Context, Effect};
 use crate::controller::liveness::{Beater, ORDER_LIFE};
 use crate::controller::{members, scheduler};
+use crate::hash::QuickMap;
 
 /// The store is first read as soon as one report is overdue, so that the third witness is ready with the other two.
 const PROBE_AFTER: Duration = Duration::from_millis(1250);
@@ -49,7 +50,7 @@ impl Runner<'_> {
 #[derive(Default)]
 pub struct Takeovers {
     /// Since when each live node has not reported a runner or a helper for the job.
-    absent_since: HashMap<JobId, HashMap<NodeName, Duration>>,
+    absent_since: QuickMap<JobId, HashMap<NodeName, Duration>>,
 }
 
 impl Takeovers {
@@ -152,7 +153,9 @@ impl Takeovers {
                 continue;
             }
             self.absent_since.remove(id);
-            actions.forget(&Cause::Takeover(id.clone()), ActionKind::Restart);
+            if actions.remembers_tries() {
+                actions.forget(&Cause::Takeover(id.clone()), ActionKind::Restart);
+            }
             if job.moving().is_some() && job.departing().is_none() {
                 actions.renew_deadline(now, id);
             }

@@ -17,6 +17,7 @@ use super::capacity::Capacity;
 use super::context::{Context, Now};
 use super::members;
 use crate::cluster::{FailedStart, Job};
+use crate::hash::QuickMap;
 
 /// How many jobs one pass tries to place.
 const LOOK_AHEAD: usize = 500;
@@ -155,7 +156,7 @@ fn largest_rooms(capacity: &Capacity) -> Vec<(Hosts, u32)> {
 /// One for each node that takes jobs. A job of which nothing is known is taken to be half done.
 fn rooms(&Context { cluster, predictors, liveness, now, .. }: &Context, capacity: &Capacity) -> Vec<Room> {
     let assessments = liveness.assessments(now.monotonic);
-    let mut running: HashMap<&NodeName, Vec<(f64, u32)>> = HashMap::new();
+    let mut running = QuickMap::<&NodeName, Vec<(f64, u32)>>::default();
     for job in cluster.jobs.values() {
         let Some(first) = job.placed_members().first() else { continue };
         let left =

@@ -39,6 +39,8 @@ pub struct Fleet {
     recordings: [Vec<Arc<Sample>>; 2],
     pub nodes: usize,
     start: Timestamp,
+    /// A little more than the leaking job has at the end, so that the leak is one to report.
+    leak_limit_bytes: u64,
 }
 
 impl Fleet {
@@ -50,7 +52,13 @@ impl Fleet {
                 return Err(format!("the recording {name} is too short").into());
             }
         }
-        Ok(Self { recordings, nodes, start: Timestamp::now() })
+        let last = recordings[1][SECONDS + 2 * OFFSETS - 1]
+            .processes
+            .iter()
+            .filter(|process| process.identity.job.is_some());
+        let leak_limit_bytes =
+            last.filter_map(|process| process.counters.get(C::AnonBytes)).sum::<u64>() / 10 * 11;
+        Ok(Self { recordings, nodes, start: Timestamp::now(), leak_limit_bytes })
     }
 
     /// Nodes differ in where they are in the recording, in their ids, and by up to a fifth in their counters.
@@ -68,6 +76,12 @@ impl Fleet {
         sample.jobs.iter_mut().for_each(|job| job.id = id.clone());
         sample.processes.retain(|process| process.identity.job.is_some());
         let (percent, age) = (rng.u64(80..120), rng.u64(..1 << 36));
+        if is_leaking {
+            sample
+                .jobs
+                .iter_mut()
+                .for_each(|job| job.memory_limit_bytes = Some(self.leak_limit_bytes * percent / 100));
+        }
         for process in &mut sample.processes {
             Arc::make_mut(&mut process.identity).job = Some(id.clone());
             let counters = &mut process.counters;
