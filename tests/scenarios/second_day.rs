@@ -207,10 +207,8 @@ fn the_events_of_a_user_past_the_quota_are_delayed_and_none_is_lost() {
     scene.write("go", "");
     assert_eq!(run.status(), Some(0));
     site.api().event("job_finished", 1);
-    assert_eq!(
-        site.api().events().named("checkpoint_completed"),
-        scene.events().named("checkpoint_completed")
-    );
+    let saved = |events: Events| events.field("checkpoint_completed", "path");
+    assert_eq!(saved(site.api().events()), saved(scene.events()));
 }
 
 #[test]

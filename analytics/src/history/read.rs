@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use relume_protocol::frame::Seen;
-use relume_protocol::id::{NodeName, stable_hash};
+use relume_protocol::id::NodeName;
 use relume_protocol::sample::{Gpu, JobSample, Sample};
 
 use super::processes::Processes;
@@ -31,21 +31,21 @@ pub fn replay_shared<T: Send>(
     workers: &mut [impl FnMut(Arc<Sample>) -> T + Send],
     each: &mut dyn FnMut(T),
 ) -> Read<Vec<HistoryError>> {
-    let count = workers.len() as u64;
+    let (count, mut numbers) = (workers.len(), HashMap::new());
     let mut cursors = Vec::from_iter(workers.iter().map(|_| Cursor::default()));
     each_segment(folder, &mut |segment| {
         // One node after the other, so that its last sample is still in the CPU's cache.
-        let mut order = Vec::from_iter(
-            segment.samples.iter().map(|it| stable_hash(it.node.as_str().as_bytes())).zip(0..),
-        );
+        let number = |sample: &Sample| {
+            let next = numbers.len();
+            *numbers.entry(sample.node.clone()).or_insert(next)
+        };
+        let mut order = Vec::from_iter(segment.samples.iter().map(number).zip(0..));
         order.sort_unstable();
         let shares = std::thread::scope(|scope| {
             let threads = Vec::from_iter(workers.iter_mut().zip(&mut cursors).zip(0..).map(
-                |((worker, cursor), number)| {
-                    let own = order
-                        .iter()
-                        .filter(move |(hash, _)| (hash >> 32) % count == number)
-                        .map(|&(_, index)| index);
+                |((worker, cursor), share)| {
+                    let own =
+                        order.iter().filter(move |(node, _)| node % count == share).map(|&(_, index)| index);
                     scope.spawn(move || {
                         let mut made = Vec::new();
                         let read =

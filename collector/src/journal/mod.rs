@@ -33,8 +33,7 @@ const TRIMMED_VERSION: u32 = 2;
 const MEMORY_ENTRIES: u32 = 10_000;
 /// At a time, so that the controller waits for no more than some tens of milliseconds.
 const TRIMMED_ROWS: u32 = 5000;
-/// The latest snapshot is renewed once the entries after it are this many times its size, and no less than the next.
-const ENTRIES_PER_SNAPSHOT: usize = 4;
+/// The latest snapshot is renewed once the entries after it are larger than it is, and than this.
 const LEAST_REPLAY_BYTES: usize = 4 << 20;
 const BASE: &str = "base";
 /// Another release may fold the same entries in another way.
@@ -238,7 +237,7 @@ impl Journal {
 
     /// Whether the next start would take long enough to be worth a [`Change::Latest`].
     pub fn wants_snapshot(&self) -> bool {
-        let most = (ENTRIES_PER_SNAPSHOT * self.snapshot_bytes).max(LEAST_REPLAY_BYTES);
+        let most = self.snapshot_bytes.max(LEAST_REPLAY_BYTES);
         self.path.is_some() && self.backlog.is_empty() && self.replay_bytes > most
     }
 

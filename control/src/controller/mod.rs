@@ -249,7 +249,9 @@ impl Controller {
 
     fn reconcile_if_due(&mut self, now: Now) {
         let rest = REST_FOR_EACH * (self.cluster.jobs.len() + self.cluster.nodes.count()) as u32;
-        let has_rested = now.monotonic >= self.reconciled_at + rest || rest < SHORTEST_REST;
+        // A tick brings a pass in any case, and one between two ticks needs its rest on either side.
+        let has_rested =
+            (now.monotonic >= self.reconciled_at + rest && 2 * rest <= TICK) || rest < SHORTEST_REST;
         if self.output.wants_reconcile && (self.is_repeat_due || has_rested) {
             self.output.wants_reconcile = false;
             self.reconciled_at = now.monotonic;
