@@ -76,18 +76,23 @@ fn is_service() -> bool {
     std::env::var_os("INVOCATION_ID").is_some()
 }
 
-/// The agent's unit is stopped before the network. Runners outlast the unit, so systemd itself tells them only after that.
-fn is_system_stopping() -> bool {
+fn systemctl_says(arguments: &[&str], answer: &str) -> bool {
     std::process::Command::new("systemctl")
-        .arg("is-system-running")
+        .args(arguments)
         .output()
-        .is_ok_and(|answer| answer.stdout.trim_ascii() == b"stopping")
+        .is_ok_and(|output| output.stdout.trim_ascii() == answer.as_bytes())
+}
+
+fn unit_spares_jobs() -> bool {
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let unit = cgroups.split(['/', '\n']).rfind(|name| name.ends_with(".service"));
+    unit.is_some_and(|unit| systemctl_says(&["show", "--property=KillMode", "--value", unit], "process"))
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (config, per_user) = Config::load_with_users(&args.config)?;
     let state = daemon::state_dir(args.state_dir, "agent")?;
-    if is_service() && config.launcher.is_empty() && args.sampling.slots() > 0 {
+    if is_service() && config.launcher.is_empty() && args.sampling.slots() > 0 && !unit_spares_jobs() {
         tracing::warn!(
             "submitted jobs stay in this service's cgroup; give its unit KillMode=process, or set `launcher`"
         );
@@ -131,7 +136,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let reload =
         || tracing::warn!("an agent reads its settings only when it starts; restart it, and jobs run on");
     let has_failed = !daemon::serve(&told, || agent.is_alive(), reload);
-    if !has_failed && is_service() && is_system_stopping() {
+    // The agent's unit is stopped before the network. Runners outlast the unit, so systemd itself would tell them too late.
+    if !has_failed && is_service() && systemctl_says(&["is-system-running"], "stopping") {
         agent.vacate();
     }
     agent.stop();

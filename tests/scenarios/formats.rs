@@ -54,6 +54,26 @@ fn each_sample_opens_whole() {
 }
 
 #[test]
+fn a_trimmed_journal_opens_with_the_state_in_its_snapshot() {
+    let scene = samples();
+    scene.shell("rm -r up/*; gunzip < trimmed.sqlite.gz > up/journal.sqlite");
+    let up = scene.start("up", RELUME, UP);
+    let api = up.api();
+    let status = api.json("/api/v1/status");
+    let job = |name: &str| status["jobs"].as_array().unwrap().iter().find(|job| job["job"] == name).unwrap();
+    assert_eq!(
+        [&job("finished")["state"], &job("queued")["state"], &job("running")["checkpoint"]],
+        ["succeeded", "queued", "/srv/state.1"]
+    );
+    assert!(
+        job("running")["attempt"] == 2 && status["nodes"].to_string().contains(r#""drained":true"#),
+        "{status}"
+    );
+    assert_eq!(api.metric(&["relume_jobs_finished_total", "succeeded"]), Some(1.0));
+    assert!(api.events().named("job_submitted").is_empty());
+}
+
+#[test]
 #[ignore = "needs root: run tests/services/run.sh"]
 fn the_jobs_that_a_power_cut_left_unfinished_go_on_from_their_saves() {
     let scene = samples();

@@ -2,6 +2,7 @@
 # The tier of tests with real systemd, which CI skips. Two virtual machines, under software emulation, install the Debian
 # package. They have cgroup v2, and the store and the job's folder on NFS. A job goes through an OOM kill, a restart of its
 # agent, a reboot and a power cut. RELUME_BINARIES may name a folder with the binaries.
+# shellcheck disable=SC2016 # The machines expand what they are sent.
 set -Eeuo pipefail
 here=$(dirname "$(realpath "$0")")
 if [ -z "${RELUME_TEST_KAFKA:-}" ]; then
@@ -71,7 +72,7 @@ boot head
 boot node
 for name in head node; do
     eventually on "$name" true
-    on "$name" 'dpkg -i /root/relume_*.deb > /dev/null; test "$(stat -fc %T /sys/fs/cgroup)" = cgroup2fs; mkdir /shared'
+    on "$name" 'dpkg -i /root/relume_*.deb > /dev/null 2>&1; test "$(stat -fc %T /sys/fs/cgroup)" = cgroup2fs; mkdir /shared'
 done
 
 # Root is squashed, as NFS does by default.
@@ -105,6 +106,7 @@ eventually has 1 node_joined
 relume submit /shared/job/job.toml --user researcher > /dev/null
 eventually has 1 checkpoint_stored
 [ "$(on head 'cat /shared/job/descriptors')" = 131072 ]
+on node '! journalctl -u relume-agent-slots | grep KillMode'
 passed "a job runs as its user, with 131,072 descriptors, and its checkpoints reach NFS"
 
 attempt=1

@@ -192,8 +192,7 @@ impl Takeovers {
             }
             return None;
         }
-        // The report may be that of a second agent with the node's name, while the first has the heartbeat rest.
-        (is_still && !context.liveness.has_twin(now, node)).then(|| {
+        is_still.then(|| {
             (Trigger::RunnerLost, format!("{node} has no runner for it, and its heartbeat has stopped"))
         })
     }
