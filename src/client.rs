@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use relume_collector::https;
+use jiff::Timestamp;
+use relume_collector::{EventPage, https};
 use relume_protocol::config::Config;
 use relume_protocol::event::json_line;
 use reqwest::Method;
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::daemon::Wrong;
+use crate::narrate;
 
 /// Longer than a collector waits for its journal, and then for the controller.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -63,12 +65,13 @@ impl Client {
         Ok(Self { http, bases, token })
     }
 
-    /// The first collector whose port is open, whatever it would answer.
-    pub fn first_listening(&self) -> Option<&str> {
-        let addresses = |base: &str| reqwest::Url::parse(base).ok()?.socket_addrs(|| None).ok();
-        let is_open =
-            |address| std::net::TcpStream::connect_timeout(&address, Duration::from_secs(5)).is_ok();
-        self.bases.iter().map(String::as_str).find(|base| addresses(base).into_iter().flatten().any(is_open))
+    /// Says so if events from `since` on, or from the site's beginning, are no longer there.
+    pub fn note_trimming(&self, since: Option<Timestamp>) -> anyhow::Result<()> {
+        let page: EventPage = self.get("events?limit=0")?;
+        if let Some(time) = page.trimmed_before.filter(|&time| since < Some(time)) {
+            narrate::say(format_args!("events from before {time:.0} have been trimmed from the journal"));
+        }
+        Ok(())
     }
 
     /// Keeps to the first collector that answers.

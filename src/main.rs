@@ -27,7 +27,7 @@ use relume_runner::applications::AdaptError;
 
 use commands::{
     act, backup, clean, collector, demo, diagnose, doctor, evaluate, events, explain, forecast, init, inject,
-    keys, load, novelty, rehearse, report, run, simulate, status, submit, top, train,
+    keys, load, novelty, rehearse, report, restore, run, simulate, status, submit, top, train,
 };
 
 const HELP: &str = "\
@@ -111,7 +111,7 @@ enum Command {
     Token(keys::TokenArgs),
     RotateKey(keys::RotateArgs),
     Backup(backup::BackupArgs),
-    Restore(backup::RestoreArgs),
+    Restore(restore::RestoreArgs),
     CleanStore(clean::Args),
     Simulate(simulate::Args),
     Status(status::Args),
@@ -161,7 +161,7 @@ fn main() -> ExitCode {
         Command::Token(args) => keys::token(&args, out),
         Command::RotateKey(args) => keys::rotate(&args, out),
         Command::Backup(args) => backup::backup(&args, out),
-        Command::Restore(args) => backup::restore(&args, out),
+        Command::Restore(args) => restore::restore(&args, out),
         Command::CleanStore(args) => clean::run(&args, out),
         Command::Simulate(args) => simulate::run(&args, out),
         Command::Status(args) => status::run(&args, out),

@@ -130,7 +130,7 @@ pub enum BusError {
     Kafka { brokers: String, cause: String },
     #[error("Kafka at {brokers} has no topic {name}; {}", match topic {
         Topic::Health => "a daemon of this release creates it",
-        Topic::Events => "`relume init` creates it for a new site. If it was lost, run `relume backup` while a collector still runs, and then `relume restore`",
+        Topic::Events => "`relume init` creates it for a new site. If it was lost, run `relume backup` while a collector still runs, and then `relume restore`. With no copy left, `relume init --print` gives the command for an empty one",
         _ => "`relume init` creates it for a new site, and `relume init --print` gives the command for any",
     })]
     NoTopic { brokers: String, topic: Topic, name: String },

@@ -106,6 +106,11 @@ pub fn print(event: &Event, json: bool, out: &mut impl Write) -> std::io::Result
 
 fn of_site(args: &Args, client: &Client, out: &mut impl Write) -> anyhow::Result<()> {
     // No event is that late, so the page is empty and leads to the journal's end.
+    match args.since {
+        Some(Since::Now) => {}
+        Some(Since::Time(time)) => client.note_trimming(Some(time))?,
+        None => client.note_trimming(None)?,
+    }
     let end = || client.get::<EventPage>("events?since=9999-01-01T00:00:00Z").map(|page| page.next);
     let page_after = |after| client.get::<EventPage>(&format!("events?after={after}{}", args.query()));
     let mut page = page_after(if args.since == Some(Since::Now) { end()? } else { 0 })?;

@@ -18,6 +18,7 @@ pub mod load;
 pub mod novelty;
 pub mod rehearse;
 pub mod report;
+pub mod restore;
 pub mod run;
 pub mod simulate;
 pub mod status;

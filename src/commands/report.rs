@@ -50,6 +50,9 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         (Some(job), Some(client)) => client.get(&format!("timeline/{}", segment(job)))?,
         (Some(job), None) => of_local_job(job, args.json || args.html.is_some())?,
         (None, _) => {
+            if let Some(client) = &client {
+                client.note_trimming(Timestamp::now().checked_sub(args.since).ok())?;
+            }
             let digest = digest(client.as_ref(), args.since)?;
             if args.json {
                 return Ok(out.write_all(&json_line(&digest))?);

@@ -71,6 +71,7 @@ fn a_trimmed_journal_opens_with_the_state_in_its_snapshot() {
     );
     assert_eq!(api.metric(&["relume_jobs_finished_total", "succeeded"]), Some(1.0));
     assert!(api.events().named("job_submitted").is_empty());
+    assert!(scene.stdout(&format!("explain finished --url {}", api.0)).contains("succeeded"));
 }
 
 #[test]

@@ -131,6 +131,12 @@ fn a_job_that_has_moved_since_the_backup_is_left_where_it_runs() {
     let (job_id, first_node) = submit(&site);
     site.command("backup journal.backup");
     site.command("migrate job --wait");
+    site.collectors.clear();
+    assert!(
+        scene
+            .complaint(&format!("restore journal.backup {CONFIG}"), 1)
+            .contains("still has the site's journal")
+    );
     lose_journal(&mut site);
     restore(&scene);
     site.collectors.push(site.start_collector(0));
@@ -183,6 +189,11 @@ fn a_trimmed_journal_leaves_every_collector_and_a_backup_with_the_whole_state() 
 
     site.collectors.remove(0);
     assert!(site.command("backup journal.backup").contains("a snapshot and"));
+    assert!(
+        String::from_utf8(scene.output(&format!("events {CONFIG}")).stderr)
+            .unwrap()
+            .contains("have been trimmed")
+    );
     lose_journal(&mut site);
     restore(&scene);
     site.collectors = vec![site.start_collector(0), site.start_collector(1)];

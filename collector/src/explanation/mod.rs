@@ -146,14 +146,12 @@ impl Records {
     }
 
     fn find_job(&self, wanted: &str) -> Result<Option<JobId>, ExplanationError> {
-        let unfinished: Vec<_> = self
-            .status
-            .jobs
-            .iter()
-            .filter(|job| (job.job == wanted || job.job_id.as_str() == wanted) && !job.finished)
-            .collect();
+        let called =
+            || self.status.jobs.iter().filter(|job| job.job == wanted || job.job_id.as_str() == wanted);
+        let unfinished: Vec<_> = called().filter(|job| !job.finished).collect();
         match unfinished[..] {
-            [] => Ok(lock(&self.journal).find_job(wanted)?),
+            // Its events may have been trimmed.
+            [] => Ok(lock(&self.journal).find_job(wanted)?.or_else(|| Some(called().next()?.job_id.clone()))),
             [job] => Ok(Some(job.job_id.clone())),
             [a, b, ..] => {
                 Err(ExplanationError::Ambiguous(wanted.into(), format!("{} or {}", a.job_id, b.job_id)))

@@ -115,6 +115,14 @@ impl Journal {
         select.query_map(params![after, last, PAGE_EVENTS], |row| row.try_into())?.collect()
     }
 
+    fn trimmed_before(&self) -> rusqlite::Result<Option<Timestamp>> {
+        let base = "SELECT row FROM snapshots WHERE kind = ? AND typeof(json) = 'text'";
+        Ok(self
+            .rows(&format!("id > ({base}) ORDER BY id LIMIT 1"), [BASE])?
+            .first()
+            .map(|(_, entry)| entry.event.time))
+    }
+
     pub fn page(&self, filter: &Filter) -> rusqlite::Result<EventPage> {
         let mut page = self.page_with_secrets(filter)?;
         for event in page.events.iter_mut().filter_map(serde_json::Value::as_object_mut) {
@@ -153,7 +161,11 @@ impl Journal {
             named_params! {":after": start, ":job": job, ":node": node, ":since": since, ":event": event, ":limit": limit},
         )?;
         let events = rows.iter().filter_map(|(_, json)| serde_json::from_str(json).ok()).collect();
-        Ok(EventPage { events, next: rows.last().map_or(start, |row| row.0) })
+        Ok(EventPage {
+            events,
+            next: rows.last().map_or(start, |row| row.0),
+            trimmed_before: self.trimmed_before()?,
+        })
     }
 
     /// The job that has this id, or else the last one heard of that has this name.

@@ -63,6 +63,9 @@ pub struct EventPage {
     pub events: Vec<serde_json::Value>,
     /// What to pass as `after` for the next page.
     pub next: i64,
+    /// The time of the journal's first event, if earlier ones have been trimmed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trimmed_before: Option<jiff::Timestamp>,
 }
 
 /// Where the journal begins.

@@ -74,6 +74,9 @@ pub struct ClusterState {
     pub incident: Option<Timestamp>,
     pub budget: Budget,
     pub revoked_tokens: BTreeSet<TokenId>,
+    /// When the journal was last seen to lack entries.
+    #[serde(default)]
+    pub gap_seen: Option<Timestamp>,
     /// The unfinished job in each home. A home's name begins with its owner's uid.
     homes: BTreeMap<String, JobId>,
     /// The running job in each Slurm job, by the id of its processes on other nodes.
@@ -339,7 +342,11 @@ impl ClusterState {
                 self.alerts.pending.remove(id);
                 self.approvals.retain(|_, approval| approval.action.alert.as_ref() != Some(id));
             }
+            EventKind::JobAdopted(_) => self.gap_seen = Some(event.time),
             EventKind::ControllerElected { term, collector } => {
+                if self.term == 0 && *term > 1 {
+                    self.gap_seen = Some(event.time);
+                }
                 self.term = *term;
                 self.controller = Some(collector.clone());
             }
@@ -449,7 +456,9 @@ impl ClusterState {
             }
             (EventKind::JobFinished { .. }, submitted) => {
                 if let Some(submitted) = submitted {
-                    self.homes.remove(&submitted.home);
+                    if self.homes.get(&submitted.home) == Some(&about.job_id) {
+                        self.homes.remove(&submitted.home);
+                    }
                     submitted.sealed = String::new();
                 }
                 if let Some(oldest) = remember(&mut self.finished, about.job_id.clone())

@@ -50,8 +50,16 @@ impl NodeCapacity {
 #[derive(Default)]
 pub struct Capacity {
     pub nodes: Vec<NodeCapacity>,
-    /// Jobs that run under a later placement than the journal has. No node takes one, since that would start it twice.
-    pub unrecorded: HashSet<JobId>,
+    pub unrecorded: Unrecorded,
+}
+
+/// Placements that nodes report, and that the journal lacks.
+#[derive(Default)]
+pub struct Unrecorded {
+    /// No node takes one of these, since that would start it twice.
+    pub jobs: HashSet<JobId>,
+    /// These take no job, since their room is not known.
+    pub nodes: HashSet<NodeName>,
 }
 
 impl Capacity {
@@ -90,7 +98,7 @@ impl Capacity {
 
     /// The nodes that could run the job if they were empty.
     fn hosts_of(&self, job: &Job) -> impl Iterator<Item = &NodeCapacity> {
-        let is_recorded = !self.unrecorded.contains(&job.about.job_id);
+        let is_recorded = !self.unrecorded.jobs.contains(&job.about.job_id);
         let (uid, needed) =
             (job.submitted.as_ref().filter(|_| is_recorded).map(|submitted| submitted.uid), job.resources());
         self.nodes
@@ -131,7 +139,7 @@ impl Capacity {
         let reserved = job.departing().and_then(|action| action.to.as_ref());
         let has_room = move |it: &NodeCapacity| {
             let more = if reserved == Some(&it.node) { Resources::default() } else { job.resources() };
-            it.used.plus(more).fits_in(it.total)
+            it.used.plus(more).fits_in(it.total) && !self.unrecorded.nodes.contains(&it.node)
         };
         let free = self.hosts_of(job).filter(move |it| {
             has_room(it) && is_wanted(it) && refused_at(it).is_none_or(|at| !now.is_within(SHUN_FOR, at))

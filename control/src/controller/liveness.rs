@@ -17,6 +17,8 @@ use crate::pace::Pace;
 const FRESH_FOR: Duration = Duration::from_secs(3);
 /// A runner beats every second, from at most 3.5 s after its node was last heard.
 const STOPPED_AFTER: Duration = Duration::from_secs(6);
+/// By then a collector that starts has a live report from every agent.
+pub const GATHERING: Duration = FULL_REPORT_EVERY.saturating_add(Duration::from_secs(2));
 /// An order is void this long after the report or sample that it rests on.
 pub const ORDER_LIFE: Duration = Duration::from_secs(20);
 
@@ -114,14 +116,14 @@ impl Liveness {
         self.flows(now);
     }
 
-    /// Whether some agents may not have sent a full report since this collector began to listen.
-    pub(super) fn has_just_started(&self, now: Duration) -> bool {
-        self.first_heard_at.is_some_and(|at| now - at < FULL_REPORT_EVERY + 2 * REPORT_EVERY)
+    /// Whether this collector heard its first agent within this time.
+    pub(super) fn has_listened_less(&self, now: Duration, span: Duration) -> bool {
+        self.first_heard_at.is_some_and(|at| now - at < span)
     }
 
-    /// Whether it hears such an agent.
+    /// Whether it has just started, and hears an agent whose report it does not have yet.
     pub(super) fn is_gathering(&self, now: Duration) -> bool {
-        self.has_just_started(now)
+        self.has_listened_less(now, GATHERING)
             && self.nodes.values().any(|heard| heard.runs[0] != 0 && heard.report.is_none())
     }
 

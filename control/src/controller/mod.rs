@@ -53,6 +53,8 @@ const CAMPAIGN_EVERY: Duration = Duration::from_secs(3);
 /// Reconciling goes through every job and node, so on a large site one pass serves several events.
 const REST_FOR_EACH: Duration = Duration::from_micros(20);
 const SHORTEST_REST: Duration = Duration::from_millis(10);
+/// Of a collector's start. A job that has not been adopted by then may never be.
+const ADOPTED_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub enum Input {
@@ -350,7 +352,10 @@ impl Deciders {
         }
         peers::reconcile(context, actions, capacity, ages);
         takeovers.reconcile(context, actions, capacity);
-        if knows_nodes {
+        // A queued job may be one of those that are about to be adopted, submitted again.
+        let awaits_adoptions = !capacity.unrecorded.jobs.is_empty()
+            && context.liveness.has_listened_less(context.now.monotonic, ADOPTED_WITHIN);
+        if knows_nodes && !awaits_adoptions {
             scheduler.place_queue(context, actions, capacity);
         }
         drains.reconcile(context, actions, capacity);

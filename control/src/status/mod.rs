@@ -20,6 +20,8 @@ use crate::controller::{Controller, Now, SILENT_AFTER};
 use crate::health::{GpuLoad, Load};
 use crate::predictors::Predictors;
 
+const GAP_TOLD_FOR: std::time::Duration = std::time::Duration::from_secs(86_400);
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Status {
@@ -209,13 +211,14 @@ impl Status {
             list(&unlike),
             own.collector
         );
+        let gap = cluster.gap_seen.filter(|&time| now.is_within(GAP_TOLD_FOR, time)).map(|time| format!("The journal was seen to lack entries at {time:.0}. Running jobs are adopted; queued jobs, cancels, drains and revoked tokens may be missing."));
         Self {
             balance: cluster.balance,
             mode: Some(in_charge.as_ref().unwrap_or(&own).mode),
             is_controller: in_charge.as_ref() == Ok(&own),
             no_controller: in_charge.as_ref().err().cloned(),
             controller: in_charge.ok().map(|it| it.collector),
-            warnings: Vec::from_iter((!unlike.is_empty()).then_some(difference)),
+            warnings: (!unlike.is_empty()).then_some(difference).into_iter().chain(gap).collect(),
             spent_users: cluster
                 .budget
                 .spending(now.time, std::iter::empty())

@@ -55,6 +55,7 @@ impl Claims {
                 answer.into_iter().chain(was_failing.then_some(Input::Store(true))).collect()
             }
             Err(FenceError::Fenced(_)) => vec![Input::Fenced],
+            Err(FenceError::Finished { .. }) if self.pending.is_none() => Vec::new(),
             Err(_) if was_failing => Vec::new(),
             Err(_) => vec![Input::Store(false)],
         }

@@ -222,7 +222,7 @@ impl Supervisor {
             effects: Vec::new(),
         };
         match finished {
-            Some(outcome) => supervisor.finish(outcome, "it had ended so before its node was lost".into(), 0),
+            Some(outcome) => supervisor.finish(outcome, "it had ended so under an earlier runner".into(), 0),
             None => supervisor.effects.push(Effect::Choose { ending, doubt_last: false, follows: true }),
         }
         let effects = std::mem::take(&mut supervisor.effects);

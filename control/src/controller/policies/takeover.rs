@@ -17,9 +17,9 @@ use relume_protocol::id::{JobId, NodeName};
 use super::peers::is_out_of_reach;
 use crate::cluster::{Job, Member, Placement};
 use crate::controller::actions::{self, ActionTracker, Cause, Wanted};
-use crate::controller::capacity::Capacity;
+use crate::controller::capacity::{Capacity, Unrecorded};
 use crate::controller::context::{Context, Effect};
-use crate::controller::liveness::{Beater, ORDER_LIFE};
+use crate::controller::liveness::{Beater, GATHERING, ORDER_LIFE};
 use crate::controller::{members, scheduler};
 use crate::hash::QuickMap;
 
@@ -68,7 +68,7 @@ impl Takeovers {
     }
 
     pub fn reconcile(&mut self, context: &mut Context, actions: &mut ActionTracker, capacity: &mut Capacity) {
-        if context.is_repeat_due || context.liveness.has_just_started(context.now.monotonic) {
+        if context.is_repeat_due || context.liveness.has_listened_less(context.now.monotonic, GATHERING) {
             capacity.unrecorded = compare_placements(context);
         }
         if context.is_repeat_due {
@@ -78,7 +78,9 @@ impl Takeovers {
         }
         let mut cases = Vec::new();
         let doubtful = self.runners_in_doubt(context, actions);
-        for runner in doubtful.into_iter().filter(|it| !capacity.unrecorded.contains(&it.job.about.job_id)) {
+        for runner in
+            doubtful.into_iter().filter(|it| !capacity.unrecorded.jobs.contains(&it.job.about.job_id))
+        {
             let loss = match &runner.placement.ending {
                 Some((_, detail)) => Some((Trigger::RunnerLost, detail.clone())),
                 None => self.hear_witnesses(context, runner),
@@ -333,24 +335,26 @@ fn repeat_replacements(context: &mut Context) {
 }
 
 /// Evicts each runner that has been replaced: one that cannot see its successor's claim in the store may still hear this.
-/// Returns the jobs whose runners are ahead of the journal instead.
-fn compare_placements(context: &mut Context) -> HashSet<JobId> {
+/// Returns the placements that are ahead of the journal instead.
+fn compare_placements(context: &mut Context) -> Unrecorded {
     let &mut Context { cluster, liveness, now, .. } = context;
-    let mut unrecorded = HashSet::new();
+    let mut unrecorded = Unrecorded::default();
     for report in liveness.reports(now.monotonic) {
         for (job_id, placement) in &report.placements {
-            let is_stray = match cluster.jobs.get(job_id) {
-                Some(job) if job.placement_number() < *placement => {
-                    unrecorded.insert(job_id.clone());
-                    job.outcome().is_some()
-                }
-                Some(job) => {
+            let (is_ahead, is_stray) = match cluster.jobs.get(job_id) {
+                Some(job) if job.placement_number() < *placement => (true, job.outcome().is_some()),
+                Some(job) => (
+                    false,
                     job.placement_number() > *placement
                         || job.live_placement().is_none()
-                        || !job.is_on(&report.node)
-                }
-                None => cluster.has_abandoned(job_id),
+                        || !job.is_on(&report.node),
+                ),
+                None => (true, cluster.has_abandoned(job_id)),
             };
+            if is_ahead {
+                unrecorded.jobs.insert(job_id.clone());
+                unrecorded.nodes.insert(report.node.clone());
+            }
             if is_stray && context.is_repeat_due {
                 context.order_agent(
                     &report.node,

@@ -183,6 +183,12 @@ fn last_refusal(context: &Context, job: &Job) -> Option<String> {
     if job.has_run {
         return None;
     }
+    // A job that has been adopted since has taken its home.
+    if let Some(twin) =
+        context.cluster.job_in(&job.submitted.as_ref()?.home).filter(|twin| **twin != job.about.job_id)
+    {
+        return Some(format!("this job is there already as {twin}"));
+    }
     let refusals = job.failed_starts.iter().filter(|failed| failed.departure == Departure::NotStarted);
     let (FailedStart { node, cause, .. }, submitted) =
         (refusals.clone().next_back()?, job.submitted.as_ref()?);

@@ -52,3 +52,24 @@ fn no_runner_is_adopted_that_has_been_replaced_or_given_up() {
     adopt(&mut site, &stray);
     assert!(site.controller.cluster.jobs.is_empty());
 }
+
+#[test]
+fn a_running_job_that_is_submitted_again_before_its_adoption_is_not_started_twice() {
+    let mut site = Site::with_job(Mode::Auto, 2);
+    let (adoption, running) = (adoption(&site, "j"), site.named("j").about.job_id);
+    site.journal.clear();
+    site.fail_over();
+    assert_eq!(site.ask(new_job("j")) + &site.pass(5), "");
+    assert_eq!(adopt(&mut site, &adoption) + &site.pass(2), "job:failed");
+    assert_eq!(site.controller.cluster.unfinished_submissions(), 1);
+    assert!(site.controller.cluster.jobs[&running].is_running());
+    assert!(Status::of_site(&site.controller, site.now).warnings[0].contains("lack entries"));
+}
+
+#[test]
+fn a_node_whose_job_is_never_adopted_takes_no_other_and_holds_up_no_queue() {
+    let mut site = Site::with_job(Mode::Auto, 2);
+    site.journal.clear();
+    site.fail_over();
+    assert_eq!(site.ask(new_job("a")) + &site.ask(new_job("b")) + &site.pass(40), "on:n2");
+}
