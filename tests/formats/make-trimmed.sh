@@ -17,6 +17,7 @@ END
 
 relume up --state-dir up --socket socket --allow-root-jobs --slots 1 --journal-age 20s &
 await site submit finished.toml
+await has job_finished
 site submit running.toml --deadline 87000h
 await has '"attempt":2'
 site submit queued.toml

@@ -83,15 +83,16 @@ on head "
     relume init /etc/relume --kafka $RELUME_TEST_KAFKA --store /shared/store --mode auto > /dev/null
     chown relume /etc/relume/cluster.key /etc/relume/operator.token
     systemctl -q enable --now relume-collector"
-launcher='"systemd-run", "--scope", "--collect", "--quiet", "--property=OOMPolicy=continue", "--property=Before=relume-agent-slots.service"'
+launcher='"systemd-run", "--scope", "--collect", "--quiet", "--property=OOMPolicy=continue", "--property=Before=relume-agent-slots.service", "--property=MemoryMax=120M"'
 on node "
     echo '${addresses[head]}:/shared /shared nfs defaults 0 0' >> /etc/fstab
     systemctl daemon-reload && mount /shared
     umask 077; echo '$(on head 'cat /etc/relume/cluster.key')' > /etc/relume/cluster.key
     echo $(on head 'base64 -w 0 /etc/relume/relume.toml; echo') | base64 -d > /etc/relume/relume.toml
-    systemctl -q enable --now relume-agent-slots"
+    systemctl -q enable --now relume-agent-slots
+    systemctl set-property --runtime relume-agent-slots MemoryMax=120M"
 
-# It counts, and saves each count. While the file `grow` is there, it first takes all the memory that it can get.
+# It counts, and saves each count. While the file `grow` is there, it first takes all the memory that its cgroup may have.
 on head "cd /shared/job
     cat > job.sh << 'END'
 ulimit -n > descriptors
