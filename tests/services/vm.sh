@@ -15,7 +15,7 @@ fi
 work=$(mktemp -d)
 declare -A machines addresses=([head]=10.77.1.1 [node]=10.77.1.2)
 trap '{ kill -KILL "${machines[@]}"; wait; } 2> /dev/null || true; cd /; rm -rf "$work"' EXIT
-trap 'echo "line $LINENO failed" >&2; on head "journalctl -n 40 -u relume-*; tail -n 30 /shared/job/*.out" >&2' ERR
+trap 'echo "this failed: $BASH_COMMAND" >&2; ((BASH_SUBSHELL)) || relume events | grep -v checkpoint >&2' ERR
 cd "$work"
 
 # on MACHINE SCRIPT: runs it as root there. Only this network namespace reaches the port.
@@ -102,7 +102,7 @@ until [ -e go ]; do
     n=\$((n + 1)); echo \$n > s.tmp; mv s.tmp s.\$n; rm -f s.\$((n - 5)); echo \$n; sleep 2; ls > /dev/null
 done
 END
-    printf 'command = [\"sh\", \"job.sh\"]\ncheckpoint.path = \"s.*\"\n' > job.toml"
+    printf 'command = [\"sh\", \"job.sh\"]\ncheckpoint.path = \"s.*\"\nprogress.pattern = \"^([0-9]+)\"\n' > job.toml"
 eventually has 1 node_joined
 relume submit /shared/job/job.toml --user researcher > /dev/null
 eventually has 1 checkpoint_stored

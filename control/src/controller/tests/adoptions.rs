@@ -59,6 +59,8 @@ fn a_running_job_that_is_submitted_again_before_its_adoption_is_not_started_twic
     let (adoption, running) = (adoption(&site, "j"), site.named("j").about.job_id);
     site.journal.clear();
     site.fail_over();
+    // Here an id follows from the journal's length.
+    site.ask(ApiRequest::Unpause);
     assert_eq!(site.ask(new_job("j")) + &site.pass(5), "");
     assert_eq!(adopt(&mut site, &adoption) + &site.pass(2), "job:failed");
     assert_eq!(site.controller.cluster.unfinished_submissions(), 1);
