@@ -15,7 +15,7 @@ fi
 work=$(mktemp -d)
 declare -A machines addresses=([head]=10.77.1.1 [node]=10.77.1.2)
 trap '{ kill -KILL "${machines[@]}"; wait; } 2> /dev/null || true; cd /; rm -rf "$work"' EXIT
-trap 'echo "this failed: $BASH_COMMAND" >&2; ((BASH_SUBSHELL)) || relume events | grep -v checkpoint >&2' ERR
+trap 'echo "this failed: $BASH_COMMAND" >&2; ((BASH_SUBSHELL)) || relume events | grep -v ": \(copied \)\?checkpoint" >&2' ERR
 cd "$work"
 
 # on MACHINE SCRIPT: runs it as root there. Only this network namespace reaches the port.
@@ -54,9 +54,8 @@ boot() {
 }
 
 relume() { on head "relume $* --config /etc/relume/relume.toml"; }
-events() { relume events --json | grep "\"event\":\"$1\""; }
-# has COUNT EVENT [TEXT]
-has() { (($(events "$2" | grep -c -- "${3:-}") >= $1)); }
+# has COUNT EVENT [TEXT [TEXT]]
+has() { (($(relume events --json | grep "\"event\":\"$2\"" | grep -F -- "${3:-}" | grep -cF -- "${4:-}") >= $1)); }
 eventually() {
     local deadline=$((SECONDS + 600))
     until "$@" > /dev/null 2>&1; do
@@ -111,17 +110,18 @@ on node '! journalctl -u relume-agent-slots | grep KillMode'
 passed "a job runs as its user, with 131,072 descriptors, and its checkpoints reach NFS"
 
 attempt=1
-# Waits for the next attempt, which must have gone on from a checkpoint.
+# Waits for the next attempt, which must have been given a checkpoint and not have begun again.
 resumes() {
     attempt=$((attempt + 1))
     eventually has 1 resume_checked "\"attempt\":$attempt,"
-    has 1 resume_checked "\"verdict\":\"resumed\".*\"attempt\":$attempt,"
+    has 1 attempt_started "\"attempt\":$attempt," '"checkpoint":"/shared/'
+    if has 1 resume_checked '"verdict":"ignored"'; then false; fi
 }
 oom_kill_and_reboot() {
     on node 'systemctl restart relume-agent-slots'
     on head 'install -o researcher /dev/null /shared/job/grow'
     resumes
-    has "$2" action_started '"reason":"crash".*OOM kill'
+    has "$2" action_started '"reason":"crash"' 'OOM kill'
     passed "$1, the runner outlasts its agent and an OOM kill, and restarts the job"
     [ -z "${3:-}" ] || on node "sed -i '1i $3' /etc/relume/relume.toml"
     on node 'systemctl --no-block reboot' || true
