@@ -8,7 +8,7 @@ set -Eeuo pipefail
 . "$(dirname "$0")/measuring.sh"
 seconds=$((60 * ${1:-30})) config=(--config site/relume.toml)
 new_site
-printf '[guards]\ncooldown = "1s"\nmax_actions_per_hour = 100000\n' >> site/relume.toml
+printf '[guards]\ncooldown = "1s"\nmax_actions_per_hour = 100000\n[users]\njournal_per_hour = "10GiB"\n' >> site/relume.toml
 declare -A pids
 # Runners outlive their agents.
 runners() { grep -lzx "XDG_STATE_HOME=$work" /proc/[0-9]*/environ 2> /dev/null | cut -d/ -f3; }

@@ -1,16 +1,16 @@
 //! The threads around the controller: three read the bus, and one steps the controller and carries out its effects.
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
 use relume_bus::{Message, Received, Subscription, Topic};
 use relume_control::controller::{Controller, Effect, Input, TICK};
+use relume_control::hash::QuickMap;
 use relume_control::health::Health;
 use relume_protocol::event::{Entry, EventKind, json_line};
 use relume_protocol::frame::Skipped;
-use relume_protocol::health::NodeReport;
+use relume_protocol::health::{NodeReport, Unchanged};
 use relume_protocol::id::NodeName;
 
 use crate::journal::{Change, Follower, Snapshot, SnapshotError, SnapshotOf, Step};
@@ -24,8 +24,8 @@ const FORGET_EVERY_SECONDS: u64 = 10;
 pub enum Work {
     Input(Input),
     Journal(Step),
-    /// With the partition of the commands topic that its agent reads.
-    Report(NodeReport, i32),
+    /// An agent's word, with its node and the partition of the commands topic that it reads.
+    OfAgent(Health, NodeName, i32),
 }
 
 /// Turns what a subscription gives into work, or says why it cannot be used.
@@ -51,10 +51,15 @@ pub fn read_health(received: Received) -> Result<Option<Work>, (Topic, Skipped)>
     match received {
         Received::Message(message) => {
             let health = Health::parse(&message.payload).map_err(|_| (Topic::Health, Skipped::Corrupt))?;
-            Ok(Some(match health {
-                Health::Report(report) => Work::Report(report, relume_bus::command_partition(&message.key)),
-                other => Work::Input(Input::Health(other)),
-            }))
+            let node = match &health {
+                Health::Report(NodeReport { node, .. }) | Health::Unchanged(Unchanged { node, .. }) => {
+                    node.clone()
+                }
+                Health::Summary(_) | Health::Collector(_) => {
+                    return Ok(Some(Work::Input(Input::Health(health))));
+                }
+            };
+            Ok(Some(Work::OfAgent(health, node, relume_bus::command_partition(&message.key))))
         }
         Received::Unauthenticated => Err((Topic::Health, Skipped::Unauthenticated)),
         _ => Ok(None),
@@ -73,8 +78,13 @@ pub fn relay(shared: &Shared, mut subscription: Subscription, read: Reader, work
 }
 
 pub fn run(shared: &Shared, probes: Probes, inbox: &Receiver<Work>) {
-    let mut control =
-        Control { shared, probes, command_partitions: HashMap::new(), is_caught_up: false, is_storing: true };
+    let mut control = Control {
+        shared,
+        probes,
+        command_partitions: QuickMap::default(),
+        is_caught_up: false,
+        is_storing: true,
+    };
     let mut tick_at = Instant::now();
     loop {
         if Instant::now() >= tick_at {
@@ -91,9 +101,9 @@ pub fn run(shared: &Shared, probes: Probes, inbox: &Receiver<Work>) {
                     return tracing::error!("{error}");
                 }
             }
-            Ok(Work::Report(report, partition)) => {
-                control.command_partitions.insert(report.node.clone(), partition);
-                control.step(Input::Health(Health::Report(report)));
+            Ok(Work::OfAgent(health, node, partition)) => {
+                control.command_partitions.insert(node, partition);
+                control.step(Input::Health(health));
             }
             Ok(Work::Input(input)) => control.step(input),
             Err(RecvTimeoutError::Timeout) => {}
@@ -105,7 +115,7 @@ pub fn run(shared: &Shared, probes: Probes, inbox: &Receiver<Work>) {
 struct Control<'a> {
     shared: &'a Shared,
     probes: Probes,
-    command_partitions: HashMap<NodeName, i32>,
+    command_partitions: QuickMap<NodeName, i32>,
     is_caught_up: bool,
     is_storing: bool,
 }
@@ -274,5 +284,24 @@ impl Control<'_> {
                 Effect::Probe(beater) => self.probes.ask(beater),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use relume_protocol::command::Expiry;
+
+    use super::*;
+
+    #[test]
+    fn a_collector_that_has_just_started_learns_where_to_send_orders_from_an_abridged_report() {
+        let made = Expiry { agent_run: 1, monotonic: Duration::from_secs(2) };
+        let payload = json_line(&Unchanged { node: "n1".parse().unwrap(), made, since: Duration::ZERO });
+        let work = read_health(Received::Message(Message {
+            key: relume_bus::report_key("n1", 5),
+            payload,
+            place: None,
+        }));
+        assert!(matches!(work, Ok(Some(Work::OfAgent(Health::Unchanged(_), _, 5)))));
     }
 }

@@ -52,8 +52,6 @@ const USUAL_FOR_CONSUMERS: [(&str, &str); 4] = [
     ("fetch.queue.backoff.ms", "50"),
 ];
 
-/// A broker answers as soon as it has a command. Otherwise each of a site's agents would ask twice a second.
-const USUAL_FOR_COMMANDS: [(&str, &str); 1] = [("fetch.wait.max.ms", "2000")];
 const USUAL_FOR_PRODUCERS: [(&str, &str); 2] = [
     ("compression.type", "lz4"),
     // librdkafka would hold 1 GiB through an outage, on every host.
@@ -290,9 +288,8 @@ impl Kafka {
     }
 
     pub fn subscribe(&self, topic: Topic, start: Start) -> Result<Reader, BusError> {
-        let of_topic = if topic == Topic::Commands { &USUAL_FOR_COMMANDS[..] } else { &[] };
         Reader::new(
-            client(&self.settings, &[&USUAL[..], &USUAL_FOR_CONSUMERS, of_topic].concat())?,
+            client(&self.settings, &[&USUAL[..], &USUAL_FOR_CONSUMERS].concat())?,
             topic_name(&self.settings, topic),
             start,
             topic == Topic::Events,

@@ -34,8 +34,8 @@ func main() {
 	document := must(openapi3.NewLoader().LoadFromData(get("/openapi.json")))
 	must(0, document.Validate(context.Background()))
 	for path, item := range document.Paths.Map() {
-		// That route takes a token even here, and answers as /events does.
-		if item.Get == nil || path == "/journal" {
+		// Those routes take a token even here. The scenarios of backups read them.
+		if item.Get == nil || strings.HasPrefix(path, "/journal") {
 			continue
 		}
 		var answer any
