@@ -182,7 +182,9 @@ fn while_kafka_is_frozen_a_crashed_job_is_restarted_and_no_event_is_lost() {
     }
     let scene = Scene::alone();
     let cluster = Cluster::start(&scene);
-    scene.job(&format!("{LOAD} --steps 1000"), &format!("{PROTECTED}stall_after = '5s'"));
+    // The freeze ends the controller's term, and an interval that it chose just then would not reach the job's own record.
+    let settings = PROTECTED.replace("[progress]", "interval = '1h'\n[progress]");
+    scene.job(&format!("{LOAD} --steps 1000"), &format!("{settings}stall_after = '5s'"));
     let mut run = scene.run(ATTACHED);
     scene.event("checkpoint_completed", 2);
 
