@@ -15,7 +15,7 @@ fi
 work=$(mktemp -d)
 declare -A machines addresses=([head]=10.77.1.1 [node]=10.77.1.2)
 trap '{ kill -KILL "${machines[@]}"; wait; } 2> /dev/null || true; cd /; rm -rf "$work"' EXIT
-trap 'echo "this failed: $BASH_COMMAND" >&2; ((BASH_SUBSHELL)) || relume events | grep -v ": \(copied \)\?checkpoint" >&2' ERR
+trap '((BASH_SUBSHELL)) || { echo "this failed: $BASH_COMMAND"; relume events | grep -v ": \(copied \)\?checkpoint"; } >&2' ERR
 cd "$work"
 
 # on MACHINE SCRIPT: runs it as root there. Only this network namespace reaches the port.
