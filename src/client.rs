@@ -4,7 +4,6 @@ use std::io::{BufReader, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use jiff::Timestamp;
 use relume_collector::{EventPage, https};
 use relume_protocol::config::Config;
@@ -20,12 +19,23 @@ use crate::narrate;
 /// Longer than a collector waits for its journal, and then for the controller.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::blocking::Client,
     /// Tried in turn, until one takes the connection.
     bases: Vec<String>,
     token: Option<String>,
 }
+
+/// The collector has no such job, node or route.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Missing(pub String);
+
+/// No collector could answer, and one may later.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unavailable(String);
 
 /// One segment of a path, whatever it holds.
 pub fn segment(text: &str) -> String {
@@ -115,26 +125,38 @@ impl Client {
                 return Err(Wrong(format!("{base:?} is not a collector's address: {cause}")).into());
             } else if method == Method::POST && !error.is_connect() {
                 // A request that may have arrived is not made again.
-                anyhow::bail!("{base} did not answer ({cause}); `relume events` shows whether it acted");
+                anyhow::bail!(Unavailable(format!(
+                    "{base} did not answer ({cause}); `relume events` shows whether it acted"
+                )));
             }
             failures.push(format!("{base} ({cause})"));
         }
-        anyhow::bail!("no collector answers at {}; start one, or correct the address", failures.join(" or "))
+        anyhow::bail!(Unavailable(format!(
+            "no collector answers at {}; start one, or correct the address",
+            failures.join(" or ")
+        )))
     }
 }
 
 fn read<T: DeserializeOwned>(base: &str, response: reqwest::blocking::Response) -> anyhow::Result<T> {
     let (status, body) = (response.status(), response);
     if status.is_success() {
-        return serde_json::from_reader(BufReader::new(body))
-            .with_context(|| format!("{base} does not answer as a relume collector does"));
+        return serde_json::from_reader(BufReader::new(body)).map_err(|error| {
+            match error.is_io() || error.is_eof() {
+                true => Unavailable(format!("the answer of {base} was cut short: {error}")).into(),
+                false => anyhow::Error::from(error)
+                    .context(format!("{base} does not answer as a relume collector does")),
+            }
+        });
     }
     let mut cause = String::new();
     let _ = body.take(2000).read_to_string(&mut cause);
     let cause =
         if cause.trim().is_empty() { format!("{base} answers {status}") } else { cause.trim().to_owned() };
     Err(match status.as_u16() {
-        400 | 404 | 413 => Wrong(cause).into(),
+        400 | 413 => Wrong(cause).into(),
+        404 => Missing(cause).into(),
+        502..=504 => Unavailable(cause).into(),
         401 => anyhow::anyhow!("{cause}; give a valid one with --token-file or in RELUME_TOKEN"),
         _ => anyhow::anyhow!(cause),
     })

@@ -29,7 +29,7 @@ impl EventPrinter {
             ));
         }
         self.is_failing = written.is_err();
-        if !is_routine(&event.what) {
+        if !is_routine(&event.what) && !is_plain_course_of_task(event) {
             narrate::say(words::sentence(event, Some(folder)));
         }
     }
@@ -50,4 +50,14 @@ fn is_routine(what: &EventKind) -> bool {
         EventKind::AttemptEnded { exit_code, .. } => *exit_code == Some(0),
         other => other.is_routine(),
     }
+}
+
+/// A task that prints nothing and succeeds leaves an empty file, which takes no room.
+fn is_plain_course_of_task(Event { what, about, .. }: &Event) -> bool {
+    let is_plain = matches!(
+        what,
+        EventKind::AttemptStarted { checkpoint: None, .. }
+            | EventKind::JobFinished { outcome: Outcome::Succeeded, .. }
+    );
+    is_plain && about.as_ref().is_some_and(|about| about.attempt == 1 && about.job_id.whole().is_some())
 }

@@ -7,7 +7,7 @@ use relume_collector::explanation::Records;
 use relume_control::cluster::ClusterState;
 use relume_control::predictors::Predictors;
 use relume_control::status::Status;
-use relume_protocol::event::Entry;
+use relume_protocol::event::{Entry, JobRef};
 use relume_protocol::id::stable_hash;
 use relume_runner::journal::{self, JournalError};
 
@@ -18,6 +18,25 @@ pub struct LocalJob {
     pub entries: Vec<Entry>,
     /// A runner is at work on it.
     pub is_live: bool,
+}
+
+impl LocalJob {
+    pub fn about(&self) -> Option<&JobRef> {
+        self.entries.last()?.event.about.as_ref()
+    }
+
+    pub fn is_called(&self, wanted: &str) -> bool {
+        self.about().is_some_and(|about| about.job == wanted || about.job_id.as_str() == wanted)
+    }
+}
+
+/// Whether one that has this name or id is running.
+pub fn is_running(wanted: &str) -> bool {
+    let links = folder().read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let read = |folder: PathBuf| {
+        Some(LocalJob { entries: journal::inspect(&folder).ok()?.0, folder, is_live: true })
+    };
+    links.filter(|link| journal::is_live(link)).filter_map(read).any(|job| job.is_called(wanted))
 }
 
 fn folder() -> PathBuf {

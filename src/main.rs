@@ -6,11 +6,14 @@ mod daemon;
 mod event_printer;
 mod files;
 mod hidden;
+mod in_slurm;
 mod local_jobs;
 mod model_choice;
 mod narrate;
 mod node_agent;
 mod progress;
+mod progress_of;
+mod running_up;
 mod source;
 mod table;
 
@@ -27,7 +30,8 @@ use relume_runner::applications::AdaptError;
 
 use commands::{
     act, backup, clean, collector, demo, diagnose, doctor, evaluate, events, explain, forecast, init, inject,
-    keys, load, novelty, rehearse, report, restore, run, simulate, status, submit, top, train,
+    keys, load, logs, novelty, rehearse, report, restore, run, simulate, slurm_task, snakemake, status,
+    submit, top, train, wait,
 };
 
 const HELP: &str = "\
@@ -39,7 +43,10 @@ Protect a job:
   demo        See the whole loop on this machine, with real faults
   run         Run a job under protection
   rehearse    Save, kill and resume a job, to see whether it carries on
-  submit      Queue a job on the agents' free slots
+  submit      Queue a job or a sweep, on a site or in Slurm
+  wait        Wait for jobs, and fail unless all succeed
+  logs        Print a job's output
+  snakemake   Run a Snakefile's jobs on relume
 
 Look:
   status      Show what is running and what is at risk
@@ -56,7 +63,7 @@ Act by hand:
   checkpoint  Have a job save
   restart     Save a job, and restart it
   migrate     Move a job to another node
-  cancel      End a job for good
+  cancel      End jobs for good
   drain       Move a node's jobs away, and give it no more
   undrain     Give a node jobs again
   approve     Allow an action that awaits an operator
@@ -105,7 +112,12 @@ enum Command {
     Demo(demo::Args),
     Run(Box<run::Args>),
     Rehearse(Box<rehearse::Args>),
-    Submit(submit::Args),
+    Submit(Box<submit::Args>),
+    Wait(wait::Args),
+    Logs(logs::Args),
+    Snakemake(snakemake::Args),
+    #[command(hide = true)]
+    SlurmTask(slurm_task::Args),
     #[command(flatten)]
     Act(act::Command),
     Token(keys::TokenArgs),
@@ -156,7 +168,11 @@ fn main() -> ExitCode {
         Command::Run(args) => return run::run(*args).unwrap_or_else(fail),
         Command::Rehearse(args) => return rehearse::run(*args).unwrap_or_else(fail),
         Command::Demo(args) => demo::run(&args, out),
-        Command::Submit(args) => submit::run(&args, out),
+        Command::SlurmTask(args) => return slurm_task::run(args).unwrap_or_else(fail),
+        Command::Submit(args) => submit::run(*args, out),
+        Command::Wait(args) => wait::run(&args, out),
+        Command::Logs(args) => logs::run(&args, out),
+        Command::Snakemake(args) => snakemake::run(&args, out),
         Command::Act(command) => act::run(command, out),
         Command::Token(args) => keys::token(&args, out),
         Command::RotateKey(args) => keys::rotate(&args, out),
@@ -207,6 +223,7 @@ fn fail(error: anyhow::Error) -> ExitCode {
         || error.is::<ModelError>()
         || matches!(error.downcast_ref(), Some(CollectorError::Tls { .. }))
         || error.is::<TrainError>()
+        || error.is::<client::Missing>()
         || matches!(error.downcast_ref(), Some(ExplanationError::NotFound(_)))
         || matches!(error.downcast_ref(), Some(RunnerError::From { .. } | RunnerError::Ambiguous(..)));
     daemon::fail(&error, is_wrong_file)

@@ -48,11 +48,21 @@ pub struct Sampling {
     /// Room for submitted jobs, each of which takes one slot unless it says otherwise [default: the number of CPUs]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+    /// The memory that submitted jobs may reserve [default: all that this process may use]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// The GPUs that submitted jobs may get, by index or UUID, with commas [default: CUDA_VISIBLE_DEVICES, else all]
+    #[arg(long, value_name = "LIST")]
+    gpus: Option<String>,
 }
 
 impl Sampling {
     pub fn slots(&self) -> u32 {
         self.slots.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32))
+    }
+
+    pub fn gpus(&self) -> Option<String> {
+        self.gpus.clone().or_else(|| std::env::var("CUDA_VISIBLE_DEVICES").ok())
     }
 
     /// The first agent on a machine gets the well-known address, and any other a socket in its state folder.
@@ -122,6 +132,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // Several agents on one machine may share the usual state folder.
         state: state.join("nodes").join(node.as_str()),
         slots: if store.is_ok() { args.sampling.slots() } else { 0 },
+        memory_bytes: args.sampling.memory,
+        gpus: args.sampling.gpus(),
         allow_root_jobs: config.allow_root_jobs,
         launcher: config.launcher,
         store: store.unwrap_or_default(),

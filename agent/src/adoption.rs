@@ -3,9 +3,8 @@
 use relume_protocol::command::Join;
 use relume_protocol::event::{Adoption, EventKind, Submitted};
 use relume_protocol::id::JobId;
-use relume_protocol::submission::Sealed;
 
-use super::Node;
+use super::{Node, unsealing};
 
 /// Does nothing unless this attempt's runner is attached here.
 pub fn record(node: &Node, job_id: &JobId, attempt: u32) {
@@ -21,17 +20,23 @@ pub fn record(node: &Node, job_id: &JobId, attempt: u32) {
         entries: running.0.clone(),
         submitted: None,
         gang: Default::default(),
+        needs: Default::default(),
         members: Vec::new(),
     };
     if let Some(placement) = start.in_placement {
         let order = node.slots.as_ref().and_then(|slots| slots.order_for(job_id, placement));
         let Some(Join { start, nodes, .. }) = order else { return };
-        let opened = node.bus.key().decrypt(job_id.as_str(), &start.sealed);
-        let sealed = opened.and_then(|text| serde_json::from_slice::<Sealed>(&text).ok());
-        let Some((submitted, gang)) = sealed.and_then(|sealed| sealed.admitted) else {
+        let sealed = unsealing::open(node.bus.key(), &start);
+        let Some(((submitted, gang), needs)) =
+            sealed.and_then(|sealed| Some((sealed.admitted?, sealed.needs)))
+        else {
             return tracing::warn!(%job_id, "an earlier release took this job, so the site cannot adopt it");
         };
-        adoption.submitted = Some(Submitted { sealed: start.sealed, ..submitted });
+        // Each task of a sweep that the journal lacks becomes a job of its own.
+        let home =
+            job_id.whole().map_or(submitted.home.clone(), |(_, index)| format!("{}_{index}", submitted.home));
+        adoption.submitted = Some(Submitted { sealed: start.sealed, home, ..submitted });
+        adoption.needs = needs;
         adoption.gang = gang;
         adoption.members = nodes;
     }

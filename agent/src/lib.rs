@@ -3,6 +3,7 @@
 
 mod adoption;
 mod attached;
+mod cards;
 mod frames;
 pub mod gate;
 mod outbox;
@@ -10,6 +11,7 @@ pub mod peer;
 pub mod reports;
 mod slots;
 pub mod spool;
+mod unsealing;
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -48,6 +50,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 pub struct Site {
     pub state: PathBuf,
     pub slots: u32,
+    /// For submitted jobs. The default is all that this process may use.
+    pub memory_bytes: Option<u64>,
+    /// The cards for submitted jobs, written as CUDA_VISIBLE_DEVICES is. The default is all.
+    pub gpus: Option<String>,
     pub allow_root_jobs: bool,
     pub launcher: Vec<String>,
     pub store: Access,
@@ -216,6 +222,9 @@ impl Node {
             sampler.adopt(self.attached.tasks());
             let mut sample = sampler.sample(Timestamp::now(), self.started.elapsed(), &runners, jobs);
             gpus.describe(&mut sample);
+            if let Some(slots) = &self.slots {
+                slots.cards.see(&sample.gpus);
+            }
             self.attached.add_facts(&mut sample);
             let (bytes, dropped) = shipper.ship(sample);
             let mut counts = crate::lock(&self.counts);
@@ -249,11 +258,9 @@ impl Node {
                     }
                 }
                 Ok(ToAgent::Duty { duty: AgentCommand::Start(start), .. }) => {
-                    slots::start(self, *start, None)
+                    slots::start(self, (*start).into())
                 }
-                Ok(ToAgent::Duty { duty: AgentCommand::Join(join), .. }) => {
-                    slots::start(self, join.start.clone(), Some(*join))
-                }
+                Ok(ToAgent::Duty { duty: AgentCommand::Join(join), .. }) => slots::start(self, *join),
                 Ok(ToAgent::Duty { duty: AgentCommand::Evict { job_id, placement }, .. }) => {
                     self.attached.deliver(&job_id, &FromAgent::Evict { placement });
                 }

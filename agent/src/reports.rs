@@ -7,7 +7,7 @@ use relume_host::procfs::Proc;
 use relume_host::sampler::facts;
 use relume_protocol::command::{Expiry, FromAgent};
 use relume_protocol::event::json_line;
-use relume_protocol::health::{Facts, NodeReport, REPORT_EVERY, Reach};
+use relume_protocol::health::{Facts, FullReport, NodeReport, REPORT_EVERY, Reach};
 use relume_runner::slurm::drain::Drainer;
 
 use super::Node;
@@ -25,7 +25,7 @@ pub(crate) fn send(node: &Node, slots: &Slots) {
     let (mut facts, mut facts_at) = (Facts::new(), Duration::ZERO);
     let mut late: Option<Receipt> = None;
     // The last that was sent in full, unless one has been late or lost since.
-    let mut full: Option<NodeReport> = None;
+    let mut full: Option<FullReport> = None;
     while !node.bus.is_closed() {
         let now = node.started.elapsed();
         if now >= facts_at {
@@ -45,6 +45,7 @@ pub(crate) fn send(node: &Node, slots: &Slots) {
             facts: facts.clone(),
             slurm_drain: node.drainer.as_ref().map(Drainer::state),
         };
+        let report = FullReport { report, offer: Some(slots.offer()) };
         late.take_if(|receipt| receipt.wait(Duration::ZERO).is_some());
         if late.is_none() {
             let abridged = full.as_ref().and_then(|full| report.abridged(full));
@@ -53,7 +54,7 @@ pub(crate) fn send(node: &Node, slots: &Slots) {
             let receipt = node.bus.post(Topic::Health, &key, &payload);
             match receipt.wait(REPORT_EVERY) {
                 Some(Fate::Delivered) => {
-                    assure_runners(node, &report);
+                    assure_runners(node, &report.report);
                     if abridged.is_none() {
                         full = Some(report);
                     }

@@ -17,13 +17,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use relume_host::confinement::Confinement;
 use relume_host::orphans;
 use relume_host::procfs::Proc;
+use relume_host::sampler::cgroup;
 use relume_protocol::command::{Join, Start};
 use relume_protocol::event::{Departure, EventKind, JobRef, json_line};
-use relume_protocol::health::Hosts;
+use relume_protocol::health::{Hosts, Offer};
 use relume_protocol::id::{JobId, stable_hash};
 use relume_protocol::sample::ProcessKey;
+use relume_protocol::submission::PAGE_SEPARATOR;
 use relume_runner::members::sealed::JobKey;
 use relume_runner::site::placed::{
     Assignment, Membership, NO_STORE_STATUS, PLACEMENT_VARIABLE, SUBCOMMAND, placement_mark,
@@ -33,7 +36,8 @@ use relume_store::Access;
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 
-use super::{AgentError, Node, Site};
+use super::{AgentError, Node, Site, unsealing};
+use crate::cards::Cards;
 
 const VERSION: u32 = 1;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -59,13 +63,18 @@ struct Record {
     /// For a helper, the order by which it is started again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     helper_of: Option<Join>,
-    /// For a runner, the order by which it was started. That of a job of one node names no nodes.
+    /// For a runner, the order by which it was started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     runner_of: Option<Join>,
+    /// The UUIDs of its GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cards: Vec<String>,
 }
 
 pub struct Slots {
     count: u32,
+    memory_bytes: u64,
+    pub cards: Cards,
     /// The node is shutting down.
     is_closed: AtomicBool,
     pub hosts: Hosts,
@@ -118,6 +127,11 @@ impl Slots {
         Ok((
             Self {
                 count: site.slots,
+                memory_bytes: site
+                    .memory_bytes
+                    .or_else(|| cgroup::memory_limit(&mut Proc::host(), cgroup::MOUNT.as_ref()))
+                    .unwrap_or(0),
+                cards: Cards::new(site.gpus.as_deref()),
                 is_closed: AtomicBool::new(false),
                 hosts,
                 launcher,
@@ -133,6 +147,10 @@ impl Slots {
 
     pub fn offered(&self) -> u32 {
         if self.is_closed.load(Ordering::Relaxed) { 0 } else { self.count }
+    }
+
+    pub fn offer(&self) -> Offer {
+        Offer { memory_bytes: self.memory_bytes, gpus: self.cards.sound() }
     }
 
     pub fn close(&self) {
@@ -164,7 +182,7 @@ impl Slots {
 
     /// Whether it has started the job's runner or helper, now or lately.
     pub fn knows(&self, job: &JobId) -> bool {
-        crate::lock(&self.known).keys().any(|(id, _)| id == job)
+        crate::lock(&self.known).range((job.clone(), 0)..=(job.clone(), u32::MAX)).next().is_some()
     }
 
     fn record_path(&self, job: &JobId, placement: u32) -> PathBuf {
@@ -181,14 +199,17 @@ impl Slots {
             );
         }
         let _ = fs::remove_file(self.record_path(&job, placement));
+        let mark = placement_mark(&job, placement);
+        self.cards.take_back(&mark);
+        Confinement::own(&mark).clear();
         crate::lock(&self.known).insert((job, placement), Some(Instant::now()));
     }
 
     /// Waits for the runner, or for the last of the helpers. Returns how the placement ended, unless that has been said.
-    fn keep(&self, node: &Node, start: &Start, join: Option<&Join>) -> Option<(Departure, String)> {
+    fn keep(&self, node: &Node, join: &Join) -> Option<(Departure, String)> {
         loop {
             match self
-                .run(node, start, join)
+                .run(node, join)
                 .unwrap_or_else(|error| Some((Departure::NotStarted, error.to_string())))
             {
                 Some((Departure::RunnerLost, _)) if is_for_helper(node, join) => {
@@ -199,25 +220,32 @@ impl Slots {
         }
     }
 
-    fn run(
-        &self,
-        node: &Node,
-        start: &Start,
-        join: Option<&Join>,
-    ) -> io::Result<Option<(Departure, String)>> {
+    fn run(&self, node: &Node, join: &Join) -> io::Result<Option<(Departure, String)>> {
+        let start = &join.start;
         let job = &start.about.job_id;
         if !self.hosts.includes(start.uid) || !job.belongs_to(start.uid) {
             return Err(io::Error::other(format!("this agent may not run a job as user {}", start.uid)));
         }
-        let opened = node.bus.key().decrypt(job.as_str(), &start.sealed);
+        let sealed = unsealing::open(node.bus.key(), start)
+            .ok_or_else(|| io::Error::other("the cluster key here does not open the job"))?;
+        let needs = if join.winner.is_some() { Default::default() } else { sealed.needs };
+        let Some(cards) =
+            self.cards.give(&placement_mark(job, start.placement), needs.gpus.unwrap_or(0) as usize)
+        else {
+            return Ok(Some((
+                Departure::RunnerLost,
+                "too few of its GPUs are free and without a fault".into(),
+            )));
+        };
         let assignment = Assignment {
-            submission: serde_json::from_slice(
-                &opened.ok_or_else(|| io::Error::other("the cluster key here does not open the job"))?,
-            )?,
+            submission: sealed.submission,
+            needs,
+            cards: cards.clone(),
+            role: unsealing::role(node.bus.key(), join, sealed.columns)?,
             start: Start { sealed: String::new(), ..start.clone() },
             store: self.store.clone(),
             agent: self.address.clone(),
-            membership: join.and_then(|join| membership(node, join)),
+            membership: membership(node, join),
         };
 
         // By way of /proc, so that an upgrade in place cannot pair this agent with another release's runner.
@@ -242,9 +270,7 @@ impl Slots {
 
         // It does nothing until it has read its assignment, and gets that only once it can be adopted.
         let mut input = runner.stdin.take().expect("it was piped");
-        let order =
-            join.cloned().unwrap_or_else(|| Join { start: start.clone(), nodes: Vec::new(), slots: 0 });
-        let recorded = self.write_record(order, runner.id(), is_for_helper(node, join));
+        let recorded = self.write_record(join.clone(), runner.id(), is_for_helper(node, join), cards);
         if recorded.is_ok() {
             let _ = input.write_all(&json_line(&assignment));
         }
@@ -273,7 +299,7 @@ impl Slots {
         Ok(Some((reason, detail)))
     }
 
-    fn write_record(&self, order: Join, pid: u32, is_helper: bool) -> io::Result<()> {
+    fn write_record(&self, order: Join, pid: u32, is_helper: bool, cards: Vec<String>) -> io::Result<()> {
         let (boot_id, pid_namespace) = pid_space();
         let start_ticks = Proc::host().stat(pid).map_or(0, |stat| stat.start_ticks);
         let Start { about, uid, placement, .. } = order.start.clone();
@@ -290,6 +316,7 @@ impl Slots {
             pid_namespace,
             helper_of,
             runner_of,
+            cards,
         }))?;
         file.sync_all()?;
         File::open(&self.records)?.sync_all()
@@ -300,14 +327,21 @@ fn read_record(path: &Path) -> Option<Record> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-fn is_for_helper(node: &Node, join: Option<&Join>) -> bool {
-    join.is_some_and(|join| join.nodes.first() != Some(&node.name))
+fn is_for_helper(node: &Node, join: &Join) -> bool {
+    join.nodes.first().is_some_and(|first| *first != node.name)
 }
 
-fn membership(node: &Node, Join { start, nodes, slots }: &Join) -> Option<Membership> {
+/// `None` for a job of one node.
+fn membership(node: &Node, Join { start, nodes, slots, .. }: &Join) -> Option<Membership> {
+    nodes.first()?;
     let host =
         node.peers.as_ref().map_or_else(|| node.name.to_string(), |peers| peers.address.ip().to_string());
-    let key = JobKey(node.bus.key().derive_for(start.about.job_id.as_str(), &start.sealed)?);
+    let (job, sealed) = (&start.about.job_id, start.sealed.split(PAGE_SEPARATOR).next()?);
+    let whole = job.whole().map_or_else(|| job.clone(), |(whole, _)| whole);
+    let key = node.bus.key().derive_for(whole.as_str(), sealed)?;
+    // The tasks of a sweep share its encrypted submission, and must not share a key.
+    let key =
+        JobKey(if whole == *job { key } else { blake3::keyed_hash(&key, job.as_str().as_bytes()).into() });
     Some(Membership { nodes: nodes.clone(), node: node.name.clone(), host, slots: *slots, key })
 }
 
@@ -341,9 +375,9 @@ fn read_complaints(mut pipe: io::PipeReader) -> Option<String> {
 }
 
 /// Starts a runner, unless this placement has had one here.
-pub fn start(node: &Arc<Node>, start: Start, join: Option<Join>) {
+pub fn start(node: &Arc<Node>, join: Join) {
     let Some(slots) = &node.slots else { return };
-    let key = (start.about.job_id.clone(), start.placement);
+    let key = (join.start.about.job_id.clone(), join.start.placement);
     let mut known = crate::lock(&slots.known);
     if known.contains_key(&key) || slots.is_closed.load(Ordering::Relaxed) {
         return;
@@ -351,8 +385,8 @@ pub fn start(node: &Arc<Node>, start: Start, join: Option<Join>) {
     known.insert(key, None);
     node.spawn("slot", move |node| {
         let Some(slots) = &node.slots else { return };
-        let ending = slots.keep(node, &start, join.as_ref());
-        slots.release(node, start.about, start.placement, ending);
+        let ending = slots.keep(node, &join);
+        slots.release(node, join.start.about, join.start.placement, ending);
     });
 }
 
@@ -366,11 +400,12 @@ pub fn adopt(node: &Arc<Node>) {
             continue;
         };
         crate::lock(&slots.known).insert((record.about.job_id.clone(), record.placement), None);
+        slots.cards.note_given(&placement_mark(&record.about.job_id, record.placement), record.cards.clone());
         node.spawn("slot", move |node| {
             let Some(slots) = &node.slots else { return };
             let ending = match (await_adopted(&record), &record.helper_of) {
                 // One whose placement is over finds that out from the store, and ends what is left.
-                (_, Some(join)) => slots.keep(node, &join.start, Some(join)),
+                (_, Some(join)) => slots.keep(node, join),
                 (ending, None) => ending,
             };
             slots.release(node, record.about.clone(), record.placement, ending);

@@ -10,7 +10,7 @@ use relume_control::hash::QuickMap;
 use relume_control::health::Health;
 use relume_protocol::event::{Entry, EventKind, json_line};
 use relume_protocol::frame::Skipped;
-use relume_protocol::health::{NodeReport, Unchanged};
+use relume_protocol::health::{FullReport, NodeReport, Unchanged};
 use relume_protocol::id::NodeName;
 
 use crate::journal::{Change, Follower, Snapshot, SnapshotError, SnapshotOf, Step};
@@ -52,9 +52,8 @@ pub fn read_health(received: Received) -> Result<Option<Work>, (Topic, Skipped)>
         Received::Message(message) => {
             let health = Health::parse(&message.payload).map_err(|_| (Topic::Health, Skipped::Corrupt))?;
             let node = match &health {
-                Health::Report(NodeReport { node, .. }) | Health::Unchanged(Unchanged { node, .. }) => {
-                    node.clone()
-                }
+                Health::Report(FullReport { report: NodeReport { node, .. }, .. })
+                | Health::Unchanged(Unchanged { node, .. }) => node.clone(),
                 Health::Summary(_) | Health::Collector(_) => {
                     return Ok(Some(Work::Input(Input::Health(health))));
                 }
@@ -228,6 +227,11 @@ impl Control<'_> {
             match &entry.event.what {
                 EventKind::JobSubmitted(_) => tracing::info!(job = ?entry.event.about, "submitted"),
                 EventKind::JobAdopted(_) => tracing::info!(job = ?entry.event.about, "adopted"),
+                // A sweep's tasks would fill the log.
+                _ if entry.event.about.as_ref().is_some_and(|about| about.job_id.whole().is_some()) => {
+                    tracing::debug!("{}", json.trim_end())
+                }
+                EventKind::DemandsNoted(_) => {}
                 _ => tracing::info!("{}", json.trim_end()),
             }
             self.store();

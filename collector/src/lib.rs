@@ -17,6 +17,7 @@ pub mod https;
 mod ingest;
 mod journal;
 mod kafka_watch;
+mod lookup;
 mod metrics;
 mod model_file;
 mod outbox;
@@ -49,6 +50,7 @@ use journal::Journal;
 pub use journal::{
     Base, EventPage, JournalError, RESTORED_KEY, Snapshot, parts as snapshot_parts, read_stored,
 };
+pub use lookup::{Progress, Wanted};
 use metrics::Metrics;
 pub use model_file::ModelFile;
 use outbox::Outbox;

@@ -10,7 +10,7 @@ use relume_protocol::command::Expiry;
 use relume_protocol::config::Mode;
 use relume_protocol::counters::{GpuCounter as G, NodeCounter as N};
 use relume_protocol::event::Finding;
-use relume_protocol::health::{NodeReport, Unchanged};
+use relume_protocol::health::{FullReport, Unchanged};
 use relume_protocol::id::{FindingId, NodeName};
 use relume_protocol::sample::{Gpu, Sample};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug)]
 pub enum Health {
     Summary(Summary),
-    Report(NodeReport),
+    Report(FullReport),
     Unchanged(Unchanged),
     Collector(CollectorReport),
 }

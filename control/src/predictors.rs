@@ -75,7 +75,8 @@ impl Predictors {
                 }
             }
             EventKind::JobFinished { outcome, .. } => {
-                let runtime_s = (outcome != Outcome::Cancelled).then(|| job.work.elapsed_s(event.time));
+                let runtime_s = (outcome != Outcome::Cancelled && job.parts.is_none())
+                    .then(|| job.work.elapsed_s(event.time));
                 if let Some((ticket, _)) = self.forecasts.remove(id) {
                     self.forecaster.end(now, ticket, runtime_s);
                 }
@@ -84,6 +85,7 @@ impl Predictors {
         }
     }
 
+    /// Of a sweep, that of one task.
     pub fn forecast(&self, job: &Job) -> Option<Forecast> {
         self.forecasts.get(&job.about.job_id).map(|(_, forecast)| *forecast).filter(|it| !it.is_blind)
     }
@@ -107,7 +109,7 @@ impl Predictors {
 fn traits(job: &Job) -> Traits {
     Traits {
         user: name_hash(&job.about.job_id.owner().unwrap_or_default().to_string()),
-        program: name_hash(&job.about.job),
+        program: name_hash(job.program_name()),
         queue: 0,
         processors: job.resources().cpus.max(1),
         request_s: job.terms().time_s.filter(|&seconds| seconds > 0).map(f64::from),

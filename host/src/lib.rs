@@ -1,5 +1,6 @@
 //! Reading and signalling a Linux host: /proc, cgroups, process trees and GPUs.
 
+pub mod confinement;
 pub mod disk;
 pub mod environ;
 pub mod orphans;

@@ -47,7 +47,8 @@ pub fn is_order(what: &EventKind) -> bool {
 #[serde(rename_all = "snake_case")]
 pub enum AgentCommand {
     Start(Box<Start>),
-    /// Start this node's part of a job of several nodes: its runner on the first, and a helper on any other.
+    /// Start this node's part of a job of several nodes: its runner on the first, and a helper on any other. Or keep the
+    /// result of a replicated job.
     Join(Box<Join>),
     /// End a runner whose job has been placed again, or is over.
     Evict {
@@ -79,10 +80,19 @@ pub struct Start {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub start: Start,
-    /// By node rank.
+    /// By node rank. A job of one node names none.
     pub nodes: Vec<NodeName>,
     /// The job's, on each node.
     pub slots: u32,
+    /// The copy that has finished first. Its files are to be moved into the job's folder, and nothing is to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub winner: Option<u32>,
+}
+
+impl From<Start> for Join {
+    fn from(start: Start) -> Self {
+        Self { start, nodes: Vec::new(), slots: 0, winner: None }
+    }
 }
 
 /// A journal entry for the runner of the job that it is about. `action_started` and `cancel_requested` are orders;

@@ -34,6 +34,37 @@ pub struct NodeReport {
     pub slurm_drain: Option<SlurmDrain>,
 }
 
+/// What a node has for submitted jobs beside its slots. An agent that gives none knows no sweeps, replicas or limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offer {
+    pub memory_bytes: u64,
+    /// Those that show no fault.
+    pub gpus: u32,
+}
+
+/// A report as it is sent. Other programs build a [`NodeReport`] field by field, so that type takes no new ones.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FullReport {
+    #[serde(flatten)]
+    pub report: NodeReport,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offer: Option<Offer>,
+}
+
+impl From<NodeReport> for FullReport {
+    fn from(report: NodeReport) -> Self {
+        Self { report, offer: None }
+    }
+}
+
+impl FullReport {
+    /// As [`NodeReport::abridged`].
+    pub fn abridged(&self, earlier: &Self) -> Option<Unchanged> {
+        if self.offer == earlier.offer { self.report.abridged(&earlier.report) } else { None }
+    }
+}
+
 /// It stands for a report that would say the same as an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

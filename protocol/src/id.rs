@@ -89,11 +89,24 @@ impl JobId {
         Self(format!("u{owner_uid}-{:012x}", unique >> 16).into())
     }
 
-    /// Whether it has the form that [`Self::new`] gives, which a job's name seldom has.
+    /// Whether it has the form that [`Self::new`] or [`Self::part`] gives, which a job's name seldom has.
     pub fn is_drawn(&self) -> bool {
         let is_hex =
             |(_, unique): (_, &str)| unique.len() == 12 && unique.bytes().all(|it| it.is_ascii_hexdigit());
-        self.owner().is_some() && self.0.split_once('-').is_some_and(is_hex)
+        let whole = self.whole().map_or_else(|| self.clone(), |(whole, _)| whole);
+        whole.owner().is_some() && whole.0.split_once('-').is_some_and(is_hex)
+    }
+
+    /// Of one task of this sweep, or one copy of this replicated job.
+    pub fn part(&self, index: u32) -> Self {
+        Self(format!("{self}_{index}").into())
+    }
+
+    /// The id that [`Self::part`] has made this one of, and the index.
+    pub fn whole(&self) -> Option<(Self, u32)> {
+        let (whole, index) = self.0.rsplit_once('_')?;
+        let number: u32 = index.parse().ok()?;
+        (number.to_string() == index).then_some((whole.parse().ok()?, number))
     }
 
     /// Shares the memory of `likely`, if that is the same id.

@@ -9,6 +9,7 @@ pub mod facts;
 pub mod frame;
 pub mod health;
 pub mod id;
+pub mod indices;
 pub mod job_file;
 pub mod quota;
 pub mod sample;

@@ -37,6 +37,7 @@ impl fmt::Display for SettingsError {
     }
 }
 
+#[derive(Clone)]
 pub struct SettingsFile {
     path: PathBuf,
     text: String,

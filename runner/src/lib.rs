@@ -40,7 +40,7 @@ use crate::applications::AdaptedJob;
 use crate::checkpoint::{Ending, Found, Report, Tracker, Unreadable};
 use crate::slurm::Allocation;
 use crate::store_lease::StoreLease;
-pub use identity::state_folder;
+pub use identity::{STATE_FOLDERS, state_folder};
 use journal::{Journal, JournalError, Past, Record};
 pub use link::Connection;
 
@@ -183,6 +183,8 @@ pub struct Runner {
     state: PathBuf,
     place: Place,
     frames: Option<FrameSink>,
+    /// After a success it waits for word that the site's journal has that.
+    awaits_record: bool,
 }
 
 /// Takes a part of a frame from one of the job's other nodes.
@@ -260,7 +262,17 @@ impl Runner {
             start_over(tracker, from, &mut journal)?;
         }
         journal.sync().map_err(|cause| JournalError::Io { path: state.clone(), cause })?;
-        Ok(Self { adapted, id, journal, past, tracker, state, place: Place::Local, frames: None })
+        Ok(Self {
+            adapted,
+            id,
+            journal,
+            past,
+            tracker,
+            state,
+            place: Place::Local,
+            frames: None,
+            awaits_record: false,
+        })
     }
 
     /// The job runs in this Slurm job, which is requeued as `slurm_requeue` says.
@@ -286,6 +298,6 @@ impl Runner {
         observe: bool,
         on_event: impl FnMut(&Event),
     ) -> Result<u8, RunnerError> {
-        Ok(shell::run(self, agent, observe, on_event)?)
+        Ok(shell::run(self, agent, observe, on_event)?.status)
     }
 }

@@ -16,12 +16,13 @@ use serde::{Deserialize, Serialize};
 use super::events::print;
 use crate::client::{Client, segment};
 use crate::daemon::Wrong;
-use crate::local_jobs;
-use crate::source::Source;
+use crate::source::{Reach, Source};
+use crate::{in_slurm, local_jobs, narrate};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// For a local runner to take a request.
 const PATIENCE: Duration = Duration::from_secs(30);
+const CANCELS_AT_ONCE: usize = 32;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,9 +50,18 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// End a job for good
-    #[command(after_help = "Example:\n  relume cancel melt")]
-    Cancel(JobArgs),
+    /// End jobs, sweeps or tasks for good
+    #[command(after_help = "Example:\n  relume cancel melt u1000-5c1e0b7d92f4")]
+    Cancel {
+        /// Their names or ids
+        #[arg(value_name = "JOB", required = true)]
+        jobs: Vec<String>,
+        /// Wait until they have ended
+        #[arg(long)]
+        wait: bool,
+        #[command(flatten)]
+        site: Site,
+    },
     /// Migrate a node's jobs as room is found, and give it no more; under Slurm, drain it there too
     #[command(after_help = "Example:\n  relume drain n17 --wait --config /etc/relume/relume.toml")]
     Drain {
@@ -164,15 +174,15 @@ pub struct ActionArgs {
 pub fn run(command: Command, out: &mut impl Write) -> anyhow::Result<()> {
     let (site, path, wait) = match command {
         Command::Checkpoint(job) => {
-            return on_job(job, Some(ActionKind::Checkpoint), Options::default(), out);
+            return on_job(job, ActionKind::Checkpoint, Options::default(), out);
         }
         Command::Restart { job, force } => {
-            return on_job(job, Some(ActionKind::Restart), Options { to: None, force }, out);
+            return on_job(job, ActionKind::Restart, Options { to: None, force }, out);
         }
         Command::Migrate { job, to, force } => {
-            return on_job(job, Some(ActionKind::Migrate), Options { to, force }, out);
+            return on_job(job, ActionKind::Migrate, Options { to, force }, out);
         }
-        Command::Cancel(job) => return on_job(job, None, Options::default(), out),
+        Command::Cancel { jobs, wait, site } => return cancel(&jobs, wait, &site, out),
         Command::Drain { node, wait, site } => (site, format!("nodes/{node}/drain"), wait),
         Command::Undrain { node, site } => (site, format!("nodes/{node}/undrain"), false),
         Command::Forget { node, site } => (site, format!("nodes/{node}/forget"), false),
@@ -195,24 +205,72 @@ pub fn run(command: Command, out: &mut impl Write) -> anyhow::Result<()> {
     ask(&site.source.site()?, &path, &Options::default(), Report { json: site.json, wait, out })
 }
 
-/// No action stands for a cancel.
 fn on_job(
     JobArgs { job, wait, site }: JobArgs,
-    action: Option<ActionKind>,
+    action: ActionKind,
     options: Options,
     out: &mut impl Write,
 ) -> anyhow::Result<()> {
-    let report = Report { json: site.json, wait, out };
-    match site.source.client()? {
-        Some(client) => ask(
-            &client,
-            &format!("jobs/{}/{}", segment(&job), action.map_or("cancel", ActionKind::as_str)),
-            &options,
-            report,
-        ),
-        None if action == Some(ActionKind::Migrate) => site.source.site().map(drop),
-        None => request(&job, action, options.force, report),
+    let reach = site.source.reach()?;
+    let reach = if action == ActionKind::Migrate {
+        Reach { client: Some(reach.site()?), is_named: true }
+    } else {
+        reach
+    };
+    on_any_job(&reach, &job, Some(action), &options, Report { json: site.json, wait, out })
+}
+
+/// No action stands for a cancel.
+fn on_any_job(
+    reach: &Reach,
+    job: &str,
+    action: Option<ActionKind>,
+    options: &Options,
+    report: Report<impl Write>,
+) -> anyhow::Result<()> {
+    let path = format!("jobs/{}/{}", segment(job), action.map_or("cancel", ActionKind::as_str));
+    let on_site =
+        reach.ask(job, |client| ask(client, &path, options, Report { out: &mut *report.out, ..report }))?;
+    on_site.map_or_else(|| request(job, action, options.force, report), Ok)
+}
+
+/// One that cannot be cancelled keeps no other from it.
+fn cancel(jobs: &[String], wait: bool, site: &Site, out: &mut impl Write) -> anyhow::Result<()> {
+    let reach = site.source.reach()?;
+    let one = |job: &String| {
+        let mut printed = Vec::new();
+        match if reach.is_named { None } else { in_slurm::Record::find(job)? } {
+            Some((record, task)) => record.cancel(task, wait)?,
+            None => on_any_job(
+                &reach,
+                job,
+                None,
+                &Options::default(),
+                Report { json: site.json, wait, out: &mut printed },
+            )?,
+        }
+        anyhow::Ok(printed)
+    };
+    let mut failures = Vec::new();
+    for some in jobs.chunks(CANCELS_AT_ONCE) {
+        let answers = std::thread::scope(|scope| {
+            let threads: Vec<_> = some.iter().map(|job| scope.spawn(|| one(job))).collect();
+            Vec::from_iter(
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            )
+        });
+        for answer in answers {
+            match answer {
+                Ok(printed) => out.write_all(&printed)?,
+                Err(error) => failures.push(error),
+            }
+        }
     }
+    let last = failures.pop();
+    failures.iter().for_each(narrate::say);
+    last.map_or(Ok(()), Err)
 }
 
 struct Report<'a, W> {
@@ -280,12 +338,11 @@ fn request(
     force: bool,
     mut report: Report<impl Write>,
 ) -> anyhow::Result<()> {
-    let about =
-        |job: &local_jobs::LocalJob| if job.is_live { job.entries.last()?.event.about.clone() } else { None };
-    let is_wanted = |about: &JobRef| about.job == wanted || about.job_id.as_str() == wanted;
+    let is_wanted = |job: &&local_jobs::LocalJob| job.is_live && job.is_called(wanted);
     let found: Vec<_> = local_jobs::all()
         .iter()
-        .filter_map(|job| Some((about(job).filter(is_wanted)?, job.entries.len())))
+        .filter(is_wanted)
+        .filter_map(|job| Some((job.about()?.clone(), job.entries.len())))
         .collect();
     let [(job, known)] = &found[..] else {
         return Err(Wrong(match found.len() {
@@ -293,7 +350,8 @@ fn request(
                 "you are running no job {wanted:?}; `relume status` lists yours, `scancel` ends one in Slurm's queue, and --config names a site"
             ),
             count => {
-                format!("{count} of your jobs are called {wanted:?}; give the id that `relume status` shows")
+                let ids: Vec<_> = found.iter().map(|(job, _)| &job.job_id).collect();
+format!("{count} of your jobs are called {wanted:?}; give an id: {}", words::list(&ids))
             }
         })
         .into());
@@ -311,12 +369,7 @@ fn request(
     let (mut is_taken, deadline) = (false, Instant::now() + PATIENCE);
     loop {
         std::thread::sleep(LOOK_EVERY);
-        let is_it = |it: &local_jobs::LocalJob| {
-            it.entries
-                .last()
-                .and_then(|last| last.event.about.as_ref())
-                .is_some_and(|it| it.job_id == job.job_id)
-        };
+        let is_it = |it: &local_jobs::LocalJob| it.is_called(job.job_id.as_str());
         let now = local_jobs::all().into_iter().find(is_it).context("the job's journal is gone")?;
         let events: Vec<_> = now.entries.iter().skip(*known).map(|entry| &entry.event).collect();
         let started = events

@@ -24,6 +24,7 @@ use crate::daemon::{self, Wrong};
 use crate::files::write_new;
 use crate::model_choice::ModelChoice;
 use crate::node_agent::Sampling;
+use crate::running_up::RunningUp;
 
 /// In the state folder.
 pub const JOURNAL: &str = "journal.sqlite";
@@ -50,7 +51,9 @@ pub struct Args {
 
 /// Run an agent and a collector in one process, for one machine
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  relume up &\n  relume status --url 127.0.0.1:9470")]
+#[command(
+    after_help = "Example:\n  relume up &\n  relume submit --array 1-10 -- echo {task}\n  relume status"
+)]
 pub struct UpArgs {
     /// How far the controller may go: observe, approve or auto
     #[arg(long, value_name = "M", default_value = "auto")]
@@ -250,7 +253,7 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
     std::fs::create_dir_all(state.join("store"))?;
     let store = Access::folder(&state.join("store"));
     let listener = listen(collecting.listen.as_deref().unwrap_or(USUAL_ADDRESS), "http")?;
-    tracing::info!("commands that act take --token-file {:?}", state.join(TOKEN));
+    let running = RunningUp { address: listener.local_addr()?, token_file: state.join(TOKEN) };
     let access = relume_collector::Access {
         token: read_token(&state.join(TOKEN))?,
         allow_root_jobs,
@@ -263,9 +266,20 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
     let listener = sampling.listen(&state)?;
     let bus = Bus::in_memory_with(ClusterKey::load(&state.join(KEY))?);
     let collector = Collector::start(bus.clone(), settings)?;
+    let announced = running.announce();
+    match &announced {
+        Ok(_) => tracing::info!("your commands on this host find it without --url or a token"),
+        Err(error) => tracing::info!(
+            "commands need --url {} and --token-file {:?}, since another `relume up` may have come first: {error}",
+            running.address,
+            running.token_file
+        ),
+    }
     let site = Site {
         state,
         slots: sampling.slots(),
+        memory_bytes: sampling.memory,
+        gpus: sampling.gpus(),
         allow_root_jobs,
         launcher: Vec::new(),
         store,

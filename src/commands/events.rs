@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::client::Client;
 use crate::daemon::Wrong;
-use crate::source::Source;
+use crate::source::{Reach, Source};
 use crate::{local_jobs, narrate};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
@@ -94,9 +94,18 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     if let (Some(Since::Time(since)), Some(until)) = (args.since, args.until) {
         anyhow::ensure!(since < until, Wrong(format!("--since is {since:.0}, which is not before --until")));
     }
-    match args.source.client()? {
-        Some(client) => of_site(args, &client, out),
-        None => of_local_jobs(args, out),
+    let Reach { client, is_named } = args.source.reach()?;
+    let mut local = LocalEvents { printed: HashSet::new(), is_wanted: !is_named };
+    local.print_new(args, args.since == Some(Since::Now), out)?;
+    if let Some(client) = client {
+        return of_site(args, &client, &mut local, out);
+    }
+    if !args.follow {
+        return Ok(());
+    }
+    loop {
+        std::thread::sleep(4 * FOLLOW_EVERY);
+        local.print_new(args, false, out)?;
     }
 }
 
@@ -104,7 +113,12 @@ pub fn print(event: &Event, json: bool, out: &mut impl Write) -> std::io::Result
     if json { out.write_all(&json_line(event)) } else { writeln!(out, "{}", words::journal_line(event)) }
 }
 
-fn of_site(args: &Args, client: &Client, out: &mut impl Write) -> anyhow::Result<()> {
+fn of_site(
+    args: &Args,
+    client: &Client,
+    local: &mut LocalEvents,
+    out: &mut impl Write,
+) -> anyhow::Result<()> {
     // No event is that late, so the page is empty and leads to the journal's end.
     match args.since {
         Some(Since::Now) => {}
@@ -118,8 +132,12 @@ fn of_site(args: &Args, client: &Client, out: &mut impl Write) -> anyhow::Result
     while args.follow || !page.events.is_empty() {
         if page.events.is_empty() {
             std::thread::sleep(FOLLOW_EVERY);
+            local.print_new(args, false, out)?;
         }
         for mut event in page.events.drain(..) {
+            if local.has_printed(&event) {
+                continue;
+            }
             // As it was written, so that what a newer collector adds is not lost, less the journal's own numbering.
             if let Value::Object(fields) = &mut event {
                 fields.retain(|name, _| !Entry::FIELDS.contains(&name.as_str()));
@@ -142,18 +160,27 @@ fn of_site(args: &Args, client: &Client, out: &mut impl Write) -> anyhow::Result
     Ok(())
 }
 
-fn of_local_jobs(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let (mut printed, mut is_past) = (HashSet::new(), args.since == Some(Since::Now));
-    loop {
-        for entry in local_jobs::all().into_iter().flat_map(|job| job.entries) {
-            if printed.insert((entry.origin, entry.sequence)) && !is_past && args.wants(&entry.event) {
+/// The entries of this user's local jobs. Their `relume up` has those of the jobs that are attached to it too.
+struct LocalEvents {
+    printed: HashSet<(String, u64)>,
+    is_wanted: bool,
+}
+
+impl LocalEvents {
+    /// Entries that are `past` count as printed.
+    fn print_new(&mut self, args: &Args, are_past: bool, out: &mut impl Write) -> std::io::Result<()> {
+        let jobs = if self.is_wanted { local_jobs::all() } else { Vec::new() };
+        for entry in jobs.into_iter().flat_map(|job| job.entries) {
+            if self.printed.insert((entry.origin, entry.sequence)) && !are_past && args.wants(&entry.event) {
                 print(&entry.event, args.json, out)?;
             }
         }
-        is_past = false;
-        if !args.follow {
-            return Ok(());
-        }
-        std::thread::sleep(4 * FOLLOW_EVERY);
+        Ok(())
+    }
+
+    /// From here on it counts as printed.
+    fn has_printed(&mut self, entry: &Value) -> bool {
+        let key = entry["origin"].as_str().map(String::from).zip(entry["sequence"].as_u64());
+        self.is_wanted && key.is_some_and(|key| !self.printed.insert(key))
     }
 }

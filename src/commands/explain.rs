@@ -4,9 +4,9 @@ use relume_collector::explanation::Explanation;
 use relume_protocol::event::{json_line, words};
 use relume_protocol::text::Plain;
 
-use crate::client::{Client, segment};
+use crate::client::segment;
 use crate::local_jobs;
-use crate::source::Source;
+use crate::source::{Reach, Source};
 
 /// Say what is wrong, who causes it, what relume did or why it did not, and what work is at risk
 #[derive(clap::Args)]
@@ -21,15 +21,13 @@ pub struct Args {
     json: bool,
 }
 
-pub fn fetch(client: Option<&Client>, id: &str) -> anyhow::Result<Explanation> {
-    match client {
-        Some(client) => client.get(&format!("explain/{}", segment(id))),
-        None => Ok(local_jobs::records(&local_jobs::all())?.timeline(id)?.explanation),
-    }
+pub fn fetch(reach: &Reach, id: &str) -> anyhow::Result<Explanation> {
+    let of_site = reach.ask(id, |client| client.get(&format!("explain/{}", segment(id))))?;
+    of_site.map_or_else(|| Ok(local_jobs::records(&local_jobs::all())?.timeline(id)?.explanation), Ok)
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let explanation = fetch(args.source.client()?.as_ref(), &args.id)?;
+    let explanation = fetch(&args.source.reach()?, &args.id)?;
     Ok(if args.json { out.write_all(&json_line(&explanation)) } else { print(&explanation, out) }?)
 }
 

@@ -15,16 +15,20 @@ pub mod init;
 pub mod inject;
 pub mod keys;
 pub mod load;
+pub mod logs;
 pub mod novelty;
 pub mod rehearse;
 pub mod report;
 pub mod restore;
 pub mod run;
 pub mod simulate;
+pub mod slurm_task;
+pub mod snakemake;
 pub mod status;
 pub mod submit;
 pub mod top;
 pub mod train;
+pub mod wait;
 
 /// Reads a number from 0 to 1.
 fn parse_share(text: &str) -> anyhow::Result<f64> {

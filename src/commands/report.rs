@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,16 +12,16 @@ use relume_analytics::model::Model;
 use relume_collector::explanation::{Digest, Timeline};
 use relume_collector::tracks::Track;
 use relume_collector::{EventPage, pages};
-use relume_protocol::event::{Event, json_line};
+use relume_protocol::event::{Entry, json_line};
 use relume_protocol::id::JobId;
 use relume_protocol::units::parse_duration;
 use serde::Deserialize;
 
 use super::explain;
-use crate::client::{Client, segment};
+use crate::client::segment;
 use crate::daemon::Wrong;
 use crate::local_jobs::{self, LocalJob};
-use crate::source::Source;
+use crate::source::{Reach, Source};
 use crate::{narrate, progress};
 
 /// Tell a job's story; without a job, what relume did lately, or in observe mode would have done
@@ -45,15 +46,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
-    let client = args.source.client()?;
-    let timeline = match (&args.job, &client) {
-        (Some(job), Some(client)) => client.get(&format!("timeline/{}", segment(job)))?,
-        (Some(job), None) => of_local_job(job, args.json || args.html.is_some())?,
-        (None, _) => {
-            if let Some(client) = &client {
+    let reach = args.source.reach()?;
+    let timeline = match &args.job {
+        Some(job) => {
+            let of_site = reach.ask(job, |client| client.get(&format!("timeline/{}", segment(job))))?;
+            of_site.map_or_else(|| of_local_job(job, args.json || args.html.is_some()), Ok)?
+        }
+        None => {
+            if let Some(client) = &reach.client {
                 client.note_trimming(Timestamp::now().checked_sub(args.since).ok())?;
             }
-            let digest = digest(client.as_ref(), args.since)?;
+            let digest = digest(&reach, args.since)?;
             if args.json {
                 return Ok(out.write_all(&json_line(&digest))?);
             }
@@ -101,25 +104,31 @@ fn track(job: &LocalJob, id: &JobId) -> Track {
     track
 }
 
-fn digest(client: Option<&Client>, span: Duration) -> anyhow::Result<Digest> {
+fn digest(reach: &Reach, span: Duration) -> anyhow::Result<Digest> {
     let since = Timestamp::now() - span;
     let mut digest = Digest::since(since);
-    let Some(client) = client else {
-        let mut events: Vec<_> =
-            local_jobs::all().into_iter().flat_map(|job| job.entries).map(|entry| entry.event).collect();
-        events.sort_by_key(|event| event.time);
-        events.iter().filter(|event| event.time >= since).for_each(|event| digest.push(event));
-        return Ok(digest);
+    let mut local: Vec<_> = if reach.is_named {
+        Vec::new()
+    } else {
+        local_jobs::all().into_iter().flat_map(|job| job.entries).collect()
     };
+    local.sort_by_key(|entry| entry.event.time);
+    local.iter().filter(|entry| entry.event.time >= since).for_each(|entry| digest.push(&entry.event));
+    let Some(client) = &reach.client else { return Ok(digest) };
+    let counted: HashSet<_> = local.into_iter().map(|entry| (entry.origin, entry.sequence)).collect();
     let (mut after, bar) = (0, progress::bar("Reading the journal", span.as_secs()));
     loop {
         let page: EventPage = client.get(&format!("events?since={since}&after={after}"))?;
         if page.events.is_empty() {
             return Ok(digest);
         }
-        for event in page.events.iter().filter_map(|event| Event::deserialize(event).ok()) {
+        for Entry { event, origin, sequence, .. } in
+            page.events.iter().filter_map(|entry| Entry::deserialize(entry).ok())
+        {
             bar.set_position(event.time.duration_since(since).as_secs().try_into().unwrap_or(0));
-            digest.push(&event);
+            if !counted.contains(&(origin, sequence)) {
+                digest.push(&event);
+            }
         }
         after = page.next;
     }

@@ -158,6 +158,11 @@ impl Store {
         Ok(Self { replicas })
     }
 
+    /// For a job that has finished, and that no other runner has had. What cannot be deleted is left to `clean-store`.
+    pub fn remove(&self) {
+        self.replicas.iter().for_each(|replica| _ = replica.remove_all());
+    }
+
     pub fn log(&self) -> Replica {
         self.replicas[0].below("log")
     }

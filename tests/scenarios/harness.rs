@@ -83,7 +83,12 @@ impl Scene {
             format!("{}:{}", Path::new(RELUME).parent().unwrap().display(), std::env::var("PATH").unwrap());
         let mut command = Command::new(program);
         command.args(args).current_dir(self.path("")).stdin(Stdio::null()).env("PATH", path);
-        command.env("XDG_STATE_HOME", self.path("home")).env_remove("RELUME_AGENT").env("RELUME_LOG", "info");
+        command
+            .env("XDG_STATE_HOME", self.path("home"))
+            .env_remove("RELUME_AGENT")
+            .env_remove("RELUME_CONFIG")
+            .env_remove("RELUME_URL")
+            .env("RELUME_LOG", "info");
         let is_foreign = |name: &[u8]| name.starts_with(b"OTEL_") || name.starts_with(b"SLURM");
         for (name, _) in std::env::vars_os().filter(|it| is_foreign(it.0.as_encoded_bytes())) {
             command.env_remove(name);

@@ -8,11 +8,12 @@ use crate::harness::*;
 const ATTACHED: &str = "--agent socket";
 
 pub fn up(scene: &Scene, mode: &str) -> (Running, Api) {
-    let up = scene.start(
-        "up",
-        RELUME,
-        &format!("up --interval 100ms --state-dir up --socket socket --listen {ANY_PORT} --mode {mode} --allow-root-jobs --slots 1"),
-    );
+    up_with(scene, "", &format!("--mode {mode} --slots 1"))
+}
+
+/// Each of the `variables` is `NAME=value` and a space.
+pub fn up_with(scene: &Scene, variables: &str, flags: &str) -> (Running, Api) {
+    let up = scene.start("up", "env", &format!("{variables}relume up --interval 100ms --state-dir up --socket socket --listen {ANY_PORT} --allow-root-jobs {flags}"));
     let api = up.api();
     (up, api)
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what CI and the second tier of tests need: the Debian packages named below; through Maven the jars of Apache Kafka;
-# through micromamba conda-forge's SeaweedFS, Compose, Biome, PyTorch with Lightning and Transformers, and Python with polars and DuckDB; and through Go the programs in go/.
+# through micromamba conda-forge's SeaweedFS, Compose, Biome, PyTorch with Lightning and Transformers, and Python with polars and DuckDB; through pip Snakemake and HyperQueue; and through Go the programs in go/.
 # What is there already is left alone. Prints the folder of the jars.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -74,6 +74,12 @@ ln -sf "$cache"/pytorch-cpu/bin/{ruff,mypy} "$cache/bin"
 if [ ! -x "$cache/bin/python-for-training" ]; then
     micromamba install -y -q -p "$cache/pytorch-cpu" --override-channels -c conda-forge lightning transformers accelerate >&2
     ln -sf "$cache/pytorch-cpu/bin/python" "$cache/bin/python-for-training"
+fi
+# Snakemake, its executor for any cluster, and HyperQueue for lab/sweeps.sh are on PyPI, from their own makers.
+if [ ! -x "$cache/bin/snakemake" ]; then
+    "$cache/bin/python-for-history" -m venv --clear "$cache/workflows"
+    "$cache/workflows/bin/pip" install -q 'snakemake>=9,<10' snakemake-executor-plugin-cluster-generic hyperqueue >&2
+    ln -sf "$cache/workflows/bin/snakemake" "$cache/bin"
 fi
 
 command -v go > /dev/null || { echo "install Go, which builds the OpenTelemetry Collector" >&2; exit 1; }

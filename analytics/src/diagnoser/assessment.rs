@@ -83,6 +83,9 @@ pub struct Assessment {
     pub cpu_cores: f64,
     pub wait_share: Option<f64>,
     pub io_bytes_per_second: Option<f64>,
+    /// What it sends to other nodes and gets from them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_bytes_per_second: Option<f64>,
     pub memory_bytes: Option<u64>,
     /// At its recent pace.
     pub time_to_end: Option<Duration>,
@@ -120,6 +123,7 @@ impl Assessment {
             cpu_cores: 0.0,
             wait_share: None,
             io_bytes_per_second: None,
+            network_bytes_per_second: None,
             memory_bytes: None,
             time_to_end: None,
             has_findings: false,

@@ -40,7 +40,7 @@ use crate::features::{Features, Observer};
 use crate::hold::{Hold, Sign, in_hundredths};
 use crate::model::Model;
 use crate::ranks::{Cohort, Ranks};
-use crate::signals::Signals;
+use crate::signals::{Gauge, Signals};
 pub use assessment::{
     Assessment, CONFIDENT, END_MARGIN, HARMFUL_SHARE, Harm, LOWEST_BRINK, Symptom, leak_margin,
 };
@@ -308,6 +308,7 @@ impl Detectors {
                 .used
                 .io_bytes
                 .map(|bytes| bytes as f64 / signals.elapsed.as_secs_f64()),
+            network_bytes_per_second: features.window.latest(Gauge::OwnNetwork).filter(|&rate| rate > 0.0),
             memory_bytes: signals.memory_bytes,
             time_to_end,
             memory_forecast: self.memory_leak.forecast,

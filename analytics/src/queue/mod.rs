@@ -3,6 +3,8 @@
 //! Jobs are taken by [`Waiting::urgency`]. One that must not be delayed, and cannot start, gets a reservation where it can
 //! start soonest, and so does one of several machines, which small jobs would otherwise pass for ever. A later job starts only where, running to its bound, it leaves every reservation whole.
 
+pub mod critical_path;
+pub mod fair;
 mod room;
 #[cfg(test)]
 mod tests;
@@ -12,11 +14,11 @@ use std::cmp::Reverse;
 use relume_protocol::event::Priority;
 
 use crate::forecast::Remaining;
-pub use room::Room;
+pub use room::{Room, Size};
 
 /// More would rest on forecasts of forecasts, and leave machines idle for them.
 const RESERVATIONS_PER_MACHINE: usize = 4;
-const MOST_RESERVATIONS: usize = 64;
+pub const MOST_RESERVATIONS: usize = 64;
 
 pub fn reservations(machines: usize) -> usize {
     MOST_RESERVATIONS.min(RESERVATIONS_PER_MACHINE * machines)
@@ -26,12 +28,16 @@ pub fn reservations(machines: usize) -> usize {
 pub struct Waiting<J> {
     pub job: J,
     pub size: u32,
+    /// Bytes of memory, and GPUs.
+    pub beside_cpus: [i64; 2],
     /// It takes `size` on each of these at once.
     pub machines: usize,
     pub priority: Priority,
     pub left: Remaining,
     /// Until its latest safe start. It is infinite without a deadline.
     pub slack_s: f64,
+    /// It has waited so long that it is not to be passed any more.
+    pub is_aged: bool,
 }
 
 impl<J> Waiting<J> {
@@ -40,6 +46,8 @@ impl<J> Waiting<J> {
         Self {
             job,
             size,
+            beside_cpus: [0; 2],
+            is_aged: false,
             machines: 1,
             priority,
             left,
@@ -52,6 +60,10 @@ impl<J> Waiting<J> {
     pub fn urgency(&self) -> (Reverse<Priority>, bool, i64) {
         let is_safe = self.slack_s >= 0.0;
         (Reverse(self.priority), is_safe, if is_safe { self.slack_s } else { self.left.expected_s } as i64)
+    }
+
+    pub fn takes(&self) -> Size {
+        Size([self.size.into(), self.beside_cpus[0], self.beside_cpus[1]])
     }
 
     fn is_urgent(&self) -> bool {
@@ -92,8 +104,9 @@ pub fn schedule<J: Copy>(
             reserved.extend(passed.drain(..).filter_map(|other| reserve(other, rooms, placer)));
         }
         let machines = placer.start(&waiting.job, &|machine| rooms[machine].fits_now(waiting));
-        let needs_reservation =
-            waiting.is_urgent() || (waiting.machines > 1 && waiting.priority != Priority::Low);
+        let needs_reservation = waiting.is_urgent()
+            || waiting.is_aged
+            || (waiting.machines > 1 && waiting.priority != Priority::Low);
         if !machines.is_empty() {
             machines.into_iter().for_each(|machine| rooms[machine].take(0.0, waiting));
         } else if needs_reservation && reserved.len() < reservations {
@@ -118,7 +131,12 @@ pub struct Running<J> {
 
 /// The jobs on one machine that should give way to one whose reservation, in `start_s`, is too late. Each can wait for
 /// that job to end and still meet its own deadline.
-pub fn giving_way<J: Copy>(needy: &Waiting<J>, start_s: f64, free: u32, running: &[Running<J>]) -> Vec<J> {
+pub fn giving_way<J: Copy>(
+    needy: &Waiting<J>,
+    start_s: f64,
+    free: impl Into<Size>,
+    running: &[Running<J>],
+) -> Vec<J> {
     let is_too_late = needy.is_urgent() && (start_s > needy.slack_s || needy.slack_s.is_infinite());
     let can_afford = |it: &&Running<J>| {
         is_too_late
@@ -129,13 +147,14 @@ pub fn giving_way<J: Copy>(needy: &Waiting<J>, start_s: f64, free: u32, running:
     };
     let mut able: Vec<_> = running.iter().filter(can_afford).map(|it| it.job).collect();
     able.sort_by_key(|job| Reverse(job.urgency()));
+    let free = free.into();
     let mut room = free;
     let count = able.iter().position(|job| {
-        room += job.size;
-        room >= needy.size
+        room = room.plus(job.takes());
+        room.holds(needy.takes())
     });
     match count {
-        Some(last) if free < needy.size => able[..=last].iter().map(|it| it.job).collect(),
+        Some(last) if !free.holds(needy.takes()) => able[..=last].iter().map(|it| it.job).collect(),
         _ => Vec::new(),
     }
 }

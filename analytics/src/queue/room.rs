@@ -2,17 +2,42 @@
 
 use super::Waiting;
 
+/// CPUs, bytes of memory, and GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Size(pub [i64; 3]);
+
+impl From<u32> for Size {
+    fn from(cpus: u32) -> Self {
+        Self([cpus.into(), 0, 0])
+    }
+}
+
+impl Size {
+    /// What is not asked for may be overdrawn, as when a card has failed beneath a job.
+    pub(super) fn holds(self, needed: Self) -> bool {
+        self.0.into_iter().zip(needed.0).all(|(free, needed)| needed == 0 || free >= needed)
+    }
+
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_add(other.0[at])))
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_sub(other.0[at])))
+    }
+}
+
 /// The free room on one machine from each moment on, the first of which is now.
 #[derive(Clone, Debug)]
-pub struct Room(Vec<(f64, i64)>);
+pub struct Room(Vec<(f64, Size)>);
 
 impl Room {
     /// `running` gives the time that each job has left, and its size.
-    pub fn new(free: u32, mut running: Vec<(f64, u32)>) -> Self {
+    pub fn new<S: Into<Size>>(free: S, mut running: Vec<(f64, S)>) -> Self {
         running.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        let mut steps = vec![(0.0, i64::from(free))];
+        let mut steps = vec![(0.0, free.into())];
         for (left_s, size) in running {
-            steps.push((left_s.max(1.0), steps[steps.len() - 1].1 + i64::from(size)));
+            steps.push((left_s.max(1.0), steps[steps.len() - 1].1.plus(size.into())));
         }
         Self(steps)
     }
@@ -21,7 +46,7 @@ impl Room {
         self.0
             .iter()
             .take_while(|step| step.0 < job.left.upper_s.max(1.0))
-            .all(|step| step.1 >= job.size.into())
+            .all(|step| step.1.holds(job.takes()))
     }
 
     fn earliest<J>(&self, job: &Waiting<J>, from: f64) -> Option<f64> {
@@ -30,7 +55,7 @@ impl Room {
             if start.is_some_and(|start| time >= start + job.left.upper_s.max(1.0)) {
                 break;
             }
-            start = (free >= job.size.into()).then(|| start.unwrap_or(time.max(from)));
+            start = free.holds(job.takes()).then(|| start.unwrap_or(time.max(from)));
         }
         start
     }
@@ -44,7 +69,7 @@ impl Room {
         let (from, to) =
             (self.0.partition_point(|step| step.0 < start), self.0.partition_point(|step| step.0 < end));
         self.0.insert(to, (end, self.0[to - 1].1));
-        self.0[from..to].iter_mut().for_each(|step| step.1 -= i64::from(job.size));
+        self.0[from..to].iter_mut().for_each(|step| step.1 = step.1.minus(job.takes()));
     }
 }
 

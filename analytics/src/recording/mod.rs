@@ -11,6 +11,7 @@ pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod time;
+mod values;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use crate::history::{self, HistoryError};
 pub use failures::{Failure, failures};
 pub use job_log::{JobLog, LoggedJob, SkippedLine, name_hash};
 pub use labels::{Fault, Run, labelled_runs};
+pub use values::Values;
 
 /// History lies at most this deep below a job's folder: `.relume/NAME/history`.
 const HISTORY_DEPTH: usize = 3;

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use relume_control::cluster::Job;
+use relume_control::status::names::{self, Ambiguous, Chosen};
 use relume_control::status::{JobStatus, Status};
-use relume_protocol::event::{Entry, Event};
+use relume_protocol::event::{Entry, Event, words};
 use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -92,10 +93,19 @@ pub enum ExplanationError {
         "there is no finding, alert, action, job or node {0:?}; `relume status` and `relume events --json` show their ids"
     )]
     NotFound(String),
-    #[error("several jobs are called {0:?}; give an id, such as {1}")]
-    Ambiguous(String, String),
+    #[error("there is no job {0:?}; `relume status` lists them")]
+    NoJob(String),
+    /// With the list of the jobs that have the name.
+    #[error("{0}")]
+    Ambiguous(String),
     #[error("cannot read the journal: {0}")]
     Journal(#[from] rusqlite::Error),
+}
+
+impl From<Ambiguous> for ExplanationError {
+    fn from(Ambiguous(listing): Ambiguous) -> Self {
+        Self::Ambiguous(listing)
+    }
 }
 
 pub struct Records {
@@ -139,33 +149,52 @@ impl Records {
         } else if wanted == SITE {
             (Explanation::of_site(&self.status), Vec::new())
         } else {
-            let (job, events) = self.job(&self.find_job(wanted)?.ok_or_else(not_found)?)?;
-            (Explanation::of_job(job.ok_or_else(not_found)?, &events, &self.status, self.now), events)
+            let (id, namesakes) = self.find_job(wanted)?;
+            let (job, events) = self.job(&id)?;
+            let mut explanation =
+                Explanation::of_job(job.ok_or_else(not_found)?, &events, &self.status, self.now);
+            if !namesakes.is_empty() {
+                explanation.say("Same name", format!("{}, which had finished", words::list(&namesakes)));
+            }
+            (explanation, events)
         };
         Ok(Timeline { explanation, events, points: Vec::new() })
     }
 
-    fn find_job(&self, wanted: &str) -> Result<Option<JobId>, ExplanationError> {
-        let called =
-            || self.status.jobs.iter().filter(|job| job.job == wanted || job.job_id.as_str() == wanted);
-        let unfinished: Vec<_> = called().filter(|job| !job.finished).collect();
-        match unfinished[..] {
-            // Its events may have been trimmed.
-            [] => Ok(lock(&self.journal).find_job(wanted)?.or_else(|| Some(called().next()?.job_id.clone()))),
-            [job] => Ok(Some(job.job_id.clone())),
-            [a, b, ..] => {
-                Err(ExplanationError::Ambiguous(wanted.into(), format!("{} or {}", a.job_id, b.job_id)))
-            }
+    fn find_job(&self, wanted: &str) -> Result<Chosen, ExplanationError> {
+        let Status { jobs, tasks, .. } = &self.status;
+        let is_called = |job: &&JobStatus| job.job == wanted || job.job_id.as_str() == wanted;
+        let mut called: Vec<_> = jobs.iter().filter(is_called).collect();
+        if called.is_empty() {
+            called.extend(tasks.iter().filter(is_called));
+        }
+        match names::choose(wanted, called)?.map_or_else(|| in_journal(&self.journal, wanted), Ok) {
+            Err(ExplanationError::NoJob(_)) => Err(ExplanationError::NotFound(wanted.into())),
+            found => found,
         }
     }
 
     fn job(&self, id: &JobId) -> Result<(Option<JobStatus>, Vec<Event>), ExplanationError> {
         let entries = lock(&self.journal).of_job(id, TIMELINE_EVENTS)?;
-        let remembered = self.status.jobs.iter().find(|job| job.job_id == *id).cloned();
+        let remembered =
+            self.status.jobs.iter().chain(&self.status.tasks).find(|job| job.job_id == *id).cloned();
         let job =
             remembered.or_else(|| Some(JobStatus::new(&Job::of(&entries)?, None, None, false, self.now)));
         Ok((job, events(entries)))
     }
+}
+
+/// The one job in the journal that has this id or this name.
+pub(crate) fn in_journal(journal: &Mutex<Journal>, wanted: &str) -> Result<Chosen, ExplanationError> {
+    const LAST_ENTRIES: u32 = 2;
+    let journal = lock(journal);
+    let entries: Vec<_> = journal
+        .find_jobs(wanted)?
+        .iter()
+        .map(|id| journal.of_job(id, LAST_ENTRIES))
+        .collect::<Result<_, _>>()?;
+    let jobs: Vec<_> = entries.iter().filter_map(|entries| Job::of(entries)).collect();
+    names::choose(wanted, &jobs)?.ok_or_else(|| ExplanationError::NoJob(wanted.into()))
 }
 
 fn told(events: &[Event]) -> Vec<Event> {

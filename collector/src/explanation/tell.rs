@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use jiff::Timestamp;
 use relume_control::status::words::{ago, core_hours, or_dash, until};
 use relume_control::status::{JobStatus, NodeStatus, Status};
-use relume_protocol::event::{Action, Actor, Event, EventKind, Finding, FindingKind, Outcome, Reason, words};
+use relume_protocol::event::{
+    Action, Actor, Event, EventKind, Finding, FindingKind, JobRef, Outcome, Reason, words,
+};
 use relume_protocol::units::{seconds, size, span};
 
 use super::{Explanation, Incident, SITE, Subject};
@@ -181,14 +183,15 @@ impl Explanation {
 
     pub(super) fn of_job(job: JobStatus, events: &[Event], status: &Status, now: Timestamp) -> Self {
         let mut explanation = Self::new(Subject::Job, job.job_id.as_str(), format!("Job {}", job.job));
-        explanation.say("State", format!("{}, in attempt {} on {}", job.state, job.attempt, job.place()));
+        let place = format!(", in attempt {} on {}", job.attempt, job.place());
+        explanation.say("State", format!("{}{}", job.state, if job.node.is_some() { &place } else { "" }));
         if let Some(note) = &job.note {
             explanation.say("Note", note);
         }
         let facts = [
             ("Slurm job", or_dash(job.slurm_job, |number| number.to_string())),
             ("Ranks", or_dash(job.ranks, |count| count.to_string())),
-            ("Step", job.progress()),
+            (if job.sweep.is_some() { "Tasks" } else { "Step" }, job.progress()),
             (
                 "Ends",
                 or_dash(job.latest_end, |latest| {
@@ -213,7 +216,9 @@ impl Explanation {
                 explanation.say(name, text);
             }
         }
-        explanation.tell_risk(&job, now);
+        if job.sweep.is_none() {
+            explanation.tell_risk(&job, now);
+        }
         let said = events
             .iter()
             .rev()
@@ -224,7 +229,11 @@ impl Explanation {
         if job.attempt > 1 {
             explanation.say("Work", job.balance.words());
         }
-        let is_its = |event: &&Event| event.about.as_ref().is_some_and(|about| about.job_id == job.job_id);
+        let is_its = |event: &&Event| {
+            event.about.as_ref().is_some_and(|JobRef { job_id, .. }| {
+                *job_id == job.job_id || job_id.whole().is_some_and(|(whole, _)| whole == job.job_id)
+            })
+        };
         explanation.tell_findings(status.findings.iter().filter(is_its));
         explanation.awaiting = status.approvals.iter().filter(is_its).cloned().collect();
         Self { node: job.node.clone(), job: Some(job), events: super::told(events), ..explanation }
@@ -255,12 +264,7 @@ impl Explanation {
         for node in status.nodes.iter().filter(|node| !node.live).take(MOST_LISTED) {
             explanation.say("Node", format!("{} is {}", node.node, node.state()));
         }
-        for job in status
-            .jobs
-            .iter()
-            .filter(|job| !job.finished && (job.note.is_some() || job.state == "lost"))
-            .take(MOST_LISTED)
-        {
+        for job in status.jobs.iter().filter(|job| !job.finished && job.is_troubled()).take(MOST_LISTED) {
             explanation.say(
                 "Job",
                 format!(
@@ -279,7 +283,7 @@ impl Explanation {
 
     pub(super) fn of_node(node: &NodeStatus, events: Vec<Event>, status: &Status) -> Self {
         let mut explanation = Self::new(Subject::Node, node.node.as_str(), format!("Node {}", node.node));
-        let names = ["State", "Processes", "CPU", "Free memory", "Slots"];
+        let names = ["State", "Processes", "CPU", "Free memory", "Slots", "Memory reserved", "GPUs"];
         names
             .into_iter()
             .zip(node.row().into_iter().skip(1))
@@ -290,8 +294,7 @@ impl Explanation {
                 .say("Peers", format!("{} of {} answer", node.standing.peers_answering, node.standing.peers));
         }
         for job in status
-            .jobs
-            .iter()
+            .runnable()
             .filter(|job| !job.finished && job.node.as_ref() == Some(&node.node))
             .take(MOST_LISTED)
         {

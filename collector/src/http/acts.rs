@@ -12,7 +12,8 @@ use axum::routing::{MethodRouter, post};
 use axum::{Extension, Json, Router};
 use jiff::Timestamp;
 use relume_control::admission::{
-    Admission, Answer, ApiRequest, Caller, NewJobOnNodes, Options, Refusal, Refused,
+    Admission, Answer, ApiRequest, Caller, MAX_DEPENDENCIES, NewJobOnNodes, NewSubmission, Options, Refusal,
+    Refused,
 };
 use relume_control::cluster::ClusterState;
 use relume_control::controller::Controller;
@@ -45,6 +46,7 @@ pub fn routes() -> Router<Arc<Api>> {
     let plain = |request: ApiRequest| post(|api, caller| act(api, caller, Ok(request)));
     let of_site = [
         ("jobs", post(submit)),
+        ("submissions", post(submit_with)),
         ("silences", post(silence)),
         ("pause", plain(ApiRequest::Pause)),
         ("unpause", plain(ApiRequest::Unpause)),
@@ -81,6 +83,22 @@ fn naming<N: FromStr<Err: ToString> + 'static>(request: fn(N) -> ApiRequest) -> 
 
 async fn submit(api: State<Arc<Api>>, caller: Extension<Caller>, body: Bytes) -> Response {
     let request = body_of(&body).map(|NewJobOnNodes { job, gang }| ApiRequest::Submit(Box::new(job), gang));
+    act(api, caller, request).await
+}
+
+async fn submit_with(api: State<Arc<Api>>, caller: Extension<Caller>, body: Bytes) -> Response {
+    let request = async {
+        let new: NewSubmission = body_of(&body)?;
+        if new.after.len() > MAX_DEPENDENCIES {
+            return Err(invalid(format!(
+                "a job may wait for at most {MAX_DEPENDENCIES} others; make those a sweep"
+            )));
+        }
+        api.await_journal().await?;
+        let after: Result<_, _> = new.after.iter().map(|wanted| api.shared.dependency(wanted)).collect();
+        Ok(ApiRequest::SubmitWith(Box::new(new), after.map_err(super::reads::refusal)?))
+    };
+    let request = request.await;
     act(api, caller, request).await
 }
 
@@ -136,7 +154,7 @@ impl Api {
             let admission = Admission {
                 controller: &controller,
                 now: self.shared.now(),
-                encrypt: &|job, text| self.shared.bus.key().encrypt(job.as_str(), text),
+                encrypt: &|name, text| self.shared.bus.key().encrypt(name, text),
                 allow_root_jobs,
             };
             let events = admission.admit(caller, ask, id::random())?;
@@ -162,9 +180,8 @@ impl Api {
                 )
             });
         }
-        let is_known = |cluster: &ClusterState| {
-            event.about.as_ref().is_none_or(|about| cluster.jobs.contains_key(&about.job_id))
-        };
+        let is_known =
+            |cluster: &ClusterState| event.about.as_ref().is_none_or(|about| cluster.knows(&about.job_id));
         match self.wait_for(|cluster| cluster.has_read(entry).then(|| is_known(cluster))).await {
             None => {
                 return Err(unavailable("Kafka has not confirmed it, and it takes effect once Kafka does"));
@@ -192,7 +209,7 @@ impl Api {
         let wait = quota.wait(now, uid);
         match events.last() {
             Some((EventKind::CancelRequested { .. }, Some(about)))
-                if controller.cluster.jobs.get(&about.job_id).is_some_and(|job| job.cancel.is_none()) => {}
+                if controller.cluster.job(&about.job_id).is_some_and(|job| job.cancel.is_none()) => {}
             _ if !wait.is_zero() => {
                 let quota = size(limits.journal_per_hour);
                 return Err(unavailable(&format!(

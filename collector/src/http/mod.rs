@@ -66,6 +66,7 @@ pub fn serve(Http { listener, access }: Http, shared: Arc<Shared>) -> Result<Arc
         .route("/nodes", get(reads::nodes))
         .route("/findings", get(reads::findings))
         .route("/jobs", get(reads::jobs))
+        .route("/progress/{id}", get(reads::progress))
         .route("/explain/{id}", get(reads::explain))
         .route("/timeline/{id}", get(reads::timeline))
         .route("/alerts", post(alerts::receive))

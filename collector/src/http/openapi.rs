@@ -1,7 +1,7 @@
 //! The API's OpenAPI document, from the types that it sends and takes.
 
 use axum::Json;
-use relume_control::admission::{Answer, NewJobOnNodes, NewSilence, Options};
+use relume_control::admission::{Answer, NewJobOnNodes, NewSilence, NewSubmission, Options};
 
 use utoipa::OpenApi;
 use utoipa::openapi::path::{OperationBuilder, ParameterBuilder, ParameterIn};
@@ -12,8 +12,13 @@ use utoipa::openapi::{Content, HttpMethod, Ref, Required, ResponseBuilder};
 use super::{alerts, reads};
 
 /// What `acts` serves: a path, a summary, and the schema of its body.
-const ACTS: [(&str, &str, Option<&str>); 16] = [
+const ACTS: [(&str, &str, Option<&str>); 17] = [
     ("/jobs", "Submit a job", Some("NewJobOnNodes")),
+    (
+        "/submissions",
+        "Submit a sweep, or a job with resources, dependencies or replicas",
+        Some("NewSubmission"),
+    ),
     ("/jobs/{id}/checkpoint", "Have a job save", Some("Options")),
     ("/jobs/{id}/restart", "Save a job, and restart it", Some("Options")),
     ("/jobs/{id}/migrate", "Move a submitted job to another node", Some("Options")),
@@ -36,8 +41,8 @@ const ACTS: [(&str, &str, Option<&str>); 16] = [
     info(title = "relume", description = "A GET from the collector's own host takes no token. Readers ignore fields and events that they do not know."),
     servers((url = "/api/v1")),
     security(("token" = [])),
-    paths(reads::status, reads::nodes, reads::jobs, reads::findings, reads::events, reads::journal, reads::base, reads::explain, reads::timeline, alerts::receive),
-    components(schemas(Answer, Options, NewJobOnNodes, NewSilence)),
+    paths(reads::status, reads::nodes, reads::jobs, reads::progress, reads::findings, reads::events, reads::journal, reads::base, reads::explain, reads::timeline, alerts::receive),
+    components(schemas(Answer, Options, NewJobOnNodes, NewSubmission, NewSilence)),
 )]
 struct Document;
 

@@ -1,12 +1,13 @@
 //! The API's routes that only look.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
-use relume_control::admission::{Caller, Refusal};
+use relume_control::admission::{Caller, Refusal, Refused};
 use relume_control::status::{JobStatus, NodeStatus, Status};
 use relume_protocol::event::Event;
 use relume_protocol::id::NodeName;
@@ -17,6 +18,7 @@ use super::{Api, aside, failure};
 use crate::explanation::{Explanation, ExplanationError, Records, Timeline};
 use crate::journal::{Base, EventPage, Filter, Journal};
 use crate::lock;
+use crate::lookup::{Progress, Wanted};
 
 const PAGE_ITEMS: usize = 1000;
 
@@ -78,6 +80,32 @@ pub async fn nodes(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) ->
 pub async fn jobs(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> Response {
     aside(api, move |api| paging.of(api.shared.status().jobs, |it| (it.job_id.as_str(), it.node.as_ref())))
         .await
+}
+
+/// One job, sweep or task, also long after its end
+#[utoipa::path(get, path = "/progress/{id}", params(("id" = String, Path, description = "Its id or its name"), Wanted), responses((status = 200, description = "What `relume status ID --json` prints", body = Progress)))]
+pub async fn progress(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    Query(more): Query<Wanted>,
+) -> Response {
+    aside(api, move |api| match api.shared.progress(&id, &more) {
+        Ok(progress) => Json(progress).into_response(),
+        Err(ExplanationError::NoJob(_)) if !api.shared.is_ready.load(Ordering::Relaxed) => {
+            api.refuse((Refusal::Unavailable, "this collector has not read all of the journal".into()))
+        }
+        Err(error) => api.refuse(refusal(error)),
+    })
+    .await
+}
+
+pub fn refusal(error: ExplanationError) -> Refused {
+    let refusal = match error {
+        ExplanationError::NotFound(_) | ExplanationError::NoJob(_) => Refusal::NotFound,
+        ExplanationError::Ambiguous(_) => Refusal::Conflict,
+        ExplanationError::Journal(_) => Refusal::Unavailable,
+    };
+    (refusal, error.to_string())
 }
 
 /// The `finding_opened` event of each open finding
@@ -170,27 +198,7 @@ impl Api {
                 }
                 answer(timeline)
             }
-            Err(error @ ExplanationError::NotFound(_)) => self.refuse((Refusal::NotFound, error.to_string())),
-            Err(error @ ExplanationError::Ambiguous(..)) => {
-                self.refuse((Refusal::Conflict, error.to_string()))
-            }
-            Err(error) => failure(error),
+            Err(error) => self.refuse(refusal(error)),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_item_is_on_a_page_whatever_order_they_came_in() {
-        let page = |after: Option<&str>| {
-            let paging = Paging { after: after.map(String::from), limit: Some(1), node: None };
-            let Page { items, next } = paging.page(vec!["u2-a", "u1-slurm-5"], |id| (id, None));
-            (items, next)
-        };
-        assert_eq!(page(None), (vec!["u1-slurm-5"], Some("u1-slurm-5".into())));
-        assert_eq!(page(Some("u1-slurm-5")), (vec!["u2-a"], None));
     }
 }

@@ -168,11 +168,33 @@ impl Journal {
         })
     }
 
-    /// The job that has this id, or else the last one heard of that has this name.
-    pub fn find_job(&self, wanted: &str) -> rusqlite::Result<Option<JobId>> {
+    /// The job that has this id, or else the latest few that have this name, the last first.
+    pub fn find_jobs(&self, wanted: &str) -> rusqlite::Result<Vec<JobId>> {
+        let by_id = self.last(&format!("{JOB_ID} = ?1"), wanted, 1)?;
         let found =
-            [self.last(&format!("{JOB_ID} = ?1"), wanted, 1)?, self.last(&format!("{JOB} = ?1"), wanted, 1)?];
-        Ok(found.concat().into_iter().find_map(|(_, entry)| Some(entry.event.about?.job_id)))
+            if by_id.is_empty() { self.last(&format!("{JOB} = ?1"), wanted, PAGE_EVENTS)? } else { by_id };
+        let mut ids = Vec::new();
+        for about in found.into_iter().filter_map(|(_, entry)| entry.event.about) {
+            // A replicated job's copies have its name.
+            let is_copy = about.job_id.as_str() != wanted
+                && about.job_id.whole().is_some_and(|(whole, _)| ids.contains(&whole));
+            if !is_copy && !ids.contains(&about.job_id) {
+                ids.push(about.job_id);
+            }
+        }
+        Ok(ids)
+    }
+
+    /// The job's `job_submitted`, with what is encrypted in it.
+    pub fn submission_of(&self, job: &JobId) -> rusqlite::Result<Option<EventKind>> {
+        let found = self.texts(
+            &format!("{JOB_ID} = ?1 AND json ->> 'event' = 'job_submitted' ORDER BY id LIMIT 1"),
+            [job.as_str()],
+        )?;
+        Ok(found
+            .first()
+            .and_then(|(_, json)| serde_json::from_str::<Entry>(json).ok())
+            .map(|entry| entry.event.what))
     }
 
     /// Its last `most` entries, and as many that are not routine.

@@ -142,11 +142,14 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
 
     of_gpus(&registry, status);
 
-    let unfinished = || status.jobs.iter().filter(|job| !job.finished);
+    let unfinished = || status.runnable().filter(|job| !job.finished);
     let by_state = gauge("jobs", "Jobs that have not finished.", &["state"]);
     unfinished().for_each(|job| by_state.with_label_values(&[&job.state]).inc());
+    let waiting = gauge("tasks_waiting", "Tasks of unfinished sweeps that have not started.", &[]);
+    let sweeps = status.jobs.iter().filter(|job| !job.finished).filter_map(|job| job.sweep.as_ref());
+    waiting.with_label_values::<&str>(&[]).set(sweeps.map(|sweep| sweep.waiting).sum::<usize>() as f64);
     // Past the cap, those with least to lose go without.
-    let mut heard = status.jobs_by_urgency();
+    let mut heard = status.by_urgency(unfinished().collect());
     heard.retain(|job| !job.finished && job.cpu_cores.is_some());
     let capped = gauge("jobs_without_series", "Running jobs that are past the cap on series.", &[]);
     capped.with_label_values::<&str>(&[]).set(heard.len().saturating_sub(MAX_SERIES) as f64);
@@ -188,7 +191,7 @@ pub fn of(status: &Status, now: Timestamp) -> Registry {
         .for_each(|job| stranded.with_label_values(&labels(job)).set(1.0));
 
     let late = gauge("jobs_late", "Jobs, queued or running, that are expected to miss their deadline.", &[]);
-    late.with_label_values::<&str>(&[]).set(unfinished().filter(|job| job.late).count() as f64);
+    late.with_label_values::<&str>(&[]).set(status.jobs.iter().filter(|job| job.late).count() as f64);
 
     let work = [
         (

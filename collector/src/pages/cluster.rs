@@ -124,9 +124,7 @@ pub fn cluster(
         ])
     };
     let troubled_nodes: HashSet<_> = status.findings.iter().filter_map(|event| event.what.node()).collect();
-    let troubled_jobs: HashSet<_> =
-        status.findings.iter().filter_map(|event| Some(&event.about.as_ref()?.job_id)).collect();
-
+    let troubled_jobs = status.troubled_jobs();
     let mut findings: Vec<_> = status.findings.iter().filter(is_event_wanted).collect();
     findings.sort_by_key(|event| std::cmp::Reverse(event.time));
     let findings = findings.into_iter().filter_map(|event| {
@@ -154,7 +152,7 @@ pub fn cluster(
     let tone = |job: &JobStatus| match job.state.as_str() {
         "failed" | "lost" => "bad",
         _ if job.finished => "calm",
-        _ if troubled_jobs.contains(&job.job_id) || job.note.is_some() => "warn",
+        _ if troubled_jobs.contains(&job.job_id) || job.is_troubled() => "warn",
         "running" | "saving" | "watched" => "good",
         _ => "act",
     };
@@ -179,7 +177,7 @@ pub fn cluster(
 
     let (up, running) = (
         status.nodes.iter().filter(|node| node.live).count(),
-        status.jobs.iter().filter(|job| job.cpu_cores.is_some()).count(),
+        status.runnable().filter(|job| job.cpu_cores.is_some()).count(),
     );
     let unless_none = |count: usize, tone| if count == 0 { "" } else { tone };
     let page = Page {

@@ -2,22 +2,27 @@
 
 use jiff::Timestamp;
 use relume_protocol::event::{
-    Action, ActionKind, Allows, Cadence, Departure, Destination, Entry, EventKind, Gang, JobRef, Outcome,
-    Reason, Submitted, Terms,
+    Action, ActionKind, Allows, Cadence, Departure, Dependency, Destination, Entry, EventKind, Gang, JobRef,
+    Needs, Outcome, Reason, Replicas, Strain, Submitted, Terms,
 };
 use relume_protocol::id::{JobId, NodeName};
+use relume_protocol::job_file::task_name;
 use serde::{Deserialize, Serialize};
 
 use super::adoption::lacking_entries;
 use super::allocation::Choice;
-use super::{Allocation, FailedStart, Grant, Leak, LeakHistory, Member, Placement, Resources, Work};
+use super::{
+    Allocation, FailedStart, Grant, Leak, LeakHistory, Member, PartOf, Parts, Placement, Resources, Work,
+};
 
 /// How many of a job's latest moves, and of the nodes that would not start it, are remembered.
 const REMEMBERED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobState {
-    /// It waits for a node, and no guard stands between it and one.
+    /// It waits for other jobs to succeed.
+    Blocked,
+    /// It waits for a node, and no guard stands between it and one. A job with parts stays so while those run.
     Queued,
     /// It has a runner, or a node that is to start one, and no attempt runs.
     Starting,
@@ -53,6 +58,24 @@ pub struct Job {
     pub cancel: Option<Entry>,
     pub submitted: Option<Submitted>,
     pub gang: Gang,
+    #[serde(default)]
+    pub needs: Needs,
+    /// The jobs that it waits for, and that have not succeeded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Dependency>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Parts>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<PartOf>,
+    /// As it was last measured, of this job or of its program.
+    #[serde(default)]
+    pub strain: Strain,
+    /// The time of its first entry.
+    #[serde(default)]
+    pub known_since: Option<Timestamp>,
+    /// When it was queued, or became the first in its line.
+    #[serde(default)]
+    pub waits_since: Option<Timestamp>,
     /// Slurm's, as the job's runner says.
     pub partition: Option<String>,
     /// Its latest `members_chosen`, if that has replaced a member beside others that run on.
@@ -116,6 +139,13 @@ impl Job {
             cancel: None,
             submitted: None,
             gang: Gang::default(),
+            needs: Needs::default(),
+            after: Vec::new(),
+            parts: None,
+            part_of: None,
+            strain: Strain::default(),
+            known_since: None,
+            waits_since: None,
             partition: None,
             replacement: None,
             chosen: None,
@@ -139,7 +169,106 @@ impl Job {
             job.apply(&entry, entry.event.about.as_ref()?);
             job.work.apply(&entry.event);
         }
+        job.known_since = Some(entries[0].event.time);
         Some(job)
+    }
+
+    /// One of its tasks or copies, as that is before it is placed.
+    pub fn part(&self, index: u32) -> Self {
+        let (job, part_of) = match self.is_sweep() {
+            true => (task_name(&self.about.job, index), PartOf::Sweep(self.about.job.clone())),
+            false => (self.about.job.clone(), PartOf::ReplicatedJob),
+        };
+        let about = JobRef { job, job_id: self.about.job_id.part(index), attempt: 1 };
+        let submitted = self.submitted.as_ref().map(|it| Submitted {
+            home: it.home.clone(),
+            sealed: String::new(),
+            ..*it
+        });
+        let cancel = self.cancel.clone().map(|mut entry| {
+            entry.event.about = Some(about.clone());
+            entry
+        });
+        let Self { allows, gang, needs, strain, queue_position, .. } = *self;
+        let estimates = Estimates { window_s: self.estimates.window_s, ..Estimates::default() };
+        Self {
+            state: JobState::Queued,
+            part_of: Some(part_of),
+            submitted,
+            cancel,
+            allows,
+            gang,
+            needs,
+            strain,
+            queue_position,
+            estimates,
+            ..Self::new(about)
+        }
+    }
+
+    pub fn is_sweep(&self) -> bool {
+        self.parts.as_ref().is_some_and(|parts| parts.sweep().is_some())
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.part_of == Some(PartOf::ReplicatedJob)
+    }
+
+    /// Its copy that has succeeded first, with that one's node. The job itself is then placed, to keep that result.
+    pub fn winner(&self) -> Option<&(u32, NodeName)> {
+        self.parts.as_ref()?.winner.as_ref()
+    }
+
+    /// How many copies it waits for room for.
+    pub fn fixed_copies(&self) -> u32 {
+        if let Some(Replicas::Count(copies)) = self.parts.as_ref().and_then(Parts::replicas) {
+            copies
+        } else {
+            1
+        }
+    }
+
+    /// Whether it waits for its first node, or has a further task to start.
+    pub fn is_in_line(&self) -> bool {
+        let has_more = self.parts.as_ref().is_none_or(|parts| parts.startable() > 0);
+        self.is_queued()
+            && self.allocation.is_none()
+            && self.cancel.is_none()
+            && self.part_of.is_none()
+            && has_more
+    }
+
+    pub(super) fn is_open_submission(&self) -> bool {
+        self.submitted.is_some() && self.part_of.is_none() && self.outcome().is_none()
+    }
+
+    /// Of a task or a copy, that of the whole.
+    pub fn home(&self) -> Option<&String> {
+        Some(&self.submitted.as_ref()?.home)
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.submitted.as_ref().map_or_else(|| self.about.job_id.owner().unwrap_or_default(), |it| it.uid)
+    }
+
+    /// Its name, or that of a task's sweep.
+    pub fn program_name(&self) -> &str {
+        if let Some(PartOf::Sweep(name)) = &self.part_of { name } else { &self.about.job }
+    }
+
+    /// Equal among the jobs that are taken to behave alike.
+    pub fn program(&self) -> String {
+        format!("{} {}", self.uid(), self.program_name())
+    }
+
+    /// Whether only an agent that makes an offer can start it.
+    pub fn needs_offer(&self) -> bool {
+        self.needs != Needs::default() || self.parts.is_some() || self.part_of.is_some()
+    }
+
+    /// Whether it may be started again once its runner is gone.
+    pub fn may_be_taken_over(&self) -> bool {
+        self.allows.restart || self.needs.is_repeatable
     }
 
     pub fn members(&self) -> &[Member] {
@@ -214,7 +343,14 @@ impl Job {
 
     /// On each of its nodes. Only a submitted job reserves any.
     pub fn resources(&self) -> Resources {
-        Resources::of_slots(self.submitted.as_ref().map_or(0, |submitted| submitted.slots))
+        let Some(submitted) = self.submitted.as_ref().filter(|_| self.winner().is_none()) else {
+            return Resources::default();
+        };
+        Resources {
+            cpus: submitted.slots,
+            memory_bytes: self.needs.memory_bytes.unwrap_or(0),
+            gpus: self.needs.gpus.unwrap_or(0),
+        }
     }
 
     pub fn terms(&self) -> Terms {
@@ -274,7 +410,9 @@ impl Job {
                 JobState::Finished { outcome: *outcome, detail: detail.clone() }
             }
             (_, JobState::Finished { .. }) => return None,
-            (EventKind::JobSubmitted(_), _) => JobState::Queued,
+            (EventKind::JobSubmitted(_), _) | (EventKind::CancelRequested { .. }, JobState::Blocked) => {
+                JobState::Queued
+            }
             (EventKind::JobPlaced { .. }, _) | (EventKind::AttemptEnded { .. }, JobState::Running) => {
                 JobState::Starting
             }
@@ -326,6 +464,7 @@ impl Job {
                 self.allocate(node, &chosen.map(|it| it.nodes).unwrap_or_default(), Grant::Site(placement));
                 self.replacement = None;
             }
+            EventKind::StrainMeasured { strain, .. } => self.strain = *strain,
             EventKind::NodesRequested(gang) => self.gang = *gang,
             EventKind::PartitionNoted { partition } => self.partition = Some(partition.clone()),
             EventKind::MembersChosen { placement, nodes } if *placement == self.placement_number() => {

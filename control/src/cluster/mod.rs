@@ -5,10 +5,16 @@ mod adoption;
 mod alerts;
 mod allocation;
 mod budget;
+mod dependencies;
+mod index;
 mod job;
 mod leak;
+mod lifecycle;
 mod nodes;
+mod parts;
 mod resources;
+mod swept;
+pub mod usage;
 mod work;
 mod writers;
 
@@ -16,20 +22,24 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use jiff::Timestamp;
 use relume_protocol::event::{
-    Action, ActionKind, Actor, Entry, Event, EventKind, Finding, Gang, JobRef, Reason, Silence,
+    Action, ActionKind, Actor, Demands, Entry, Event, EventKind, Finding, Gang, JobRef, Reason, Silence,
+    Strain,
 };
 use relume_protocol::frame::Skipped;
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName, TokenId};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::hash::QuickMap;
 pub use alerts::{Alerts, Firing};
 pub use allocation::{Allocation, FailedStart, Grant, Member, Placement};
 pub use budget::{Budget, Spending};
+pub use index::{Index, Line, Shape};
 pub use job::{Job, JobState};
 pub use leak::{Leak, LeakHistory};
 pub use nodes::{Node, Nodes};
+pub use parts::{PartOf, Parts};
 pub use resources::Resources;
+pub use swept::Swept;
 pub use work::{Balance, Work};
 use writers::Writers;
 
@@ -53,6 +63,7 @@ pub struct Approval {
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct ClusterState {
     pub jobs: BTreeMap<JobId, Job>,
     /// The `finding_opened` event of each open finding.
@@ -77,6 +88,15 @@ pub struct ClusterState {
     /// When the journal was last seen to lack entries.
     #[serde(default)]
     pub gap_seen: Option<Timestamp>,
+    #[serde(default)]
+    pub usage: usage::Usage,
+    #[serde(default)]
+    pub swept: Swept,
+    #[serde(skip)]
+    pub index: Index,
+    /// What each [`Job::program`] was last seen to strain, if anything.
+    #[serde(default)]
+    strains: BTreeMap<String, Strain>,
     /// The unfinished job in each home. A home's name begins with its owner's uid.
     homes: BTreeMap<String, JobId>,
     /// The running job in each Slurm job, by the id of its processes on other nodes.
@@ -84,13 +104,32 @@ pub struct ClusterState {
     submissions: u64,
     /// Each `nodes_requested` whose `job_submitted` has not followed.
     gangs: VecDeque<(JobId, Gang)>,
+    /// The same for `demands_noted`.
+    #[serde(default)]
+    demands: VecDeque<(JobId, Demands)>,
     answers: VecDeque<(ActionId, Event)>,
     closed_findings: VecDeque<FindingId>,
     closed_finding_set: HashSet<FindingId>,
     finished: VecDeque<JobId>,
+    #[serde(default)]
+    finished_parts: VecDeque<JobId>,
     /// The jobs that the controller has ended without a word from their runners, which may still run.
     abandoned: VecDeque<JobId>,
     writers: Writers,
+}
+
+impl Serialize for ClusterState {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, output)
+    }
+}
+
+impl<'de> Deserialize<'de> for ClusterState {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let mut state = Self::deserialize(input)?;
+        state.jobs.values().for_each(|job| state.index.insert(job));
+        Ok(state)
+    }
 }
 
 /// Returns what it has pushed out.
@@ -100,21 +139,27 @@ fn remember<T>(list: &mut VecDeque<T>, item: T) -> Option<T> {
 }
 
 /// Whether the breaker counts it. A checkpoint disturbs nothing, and nor does restarting a job whose runner is known to be
-/// gone, or making way with one that allows it: any user can bring those about.
-pub fn is_counted(action: &Action) -> bool {
+/// gone, or making way with one that allows it: any user can bring those about. One lost node may have had a hundred tasks.
+pub fn is_counted(action: &Action, about: Option<&JobRef>) -> bool {
+    let is_lost_task =
+        action.reason == Reason::NodeLost && about.is_some_and(|about| about.job_id.whole().is_some());
     action.actor == Actor::Controller
         && action.action != ActionKind::Checkpoint
         && !matches!(action.reason, Reason::RunnerLost | Reason::GivingWay)
+        && !is_lost_task
 }
 
 impl ClusterState {
-    /// The job with this id, or else those with this name.
+    /// The job with this id, or else those with this name. A copy goes by its id alone.
     pub fn jobs_called(&self, wanted: &str) -> Vec<&Job> {
         let by_id = wanted.parse().ok().and_then(|id: JobId| self.jobs.get(&id));
-        by_id.map_or_else(
-            || self.jobs.values().filter(|job| job.about.job == wanted).collect(),
-            |job| vec![job],
-        )
+        let is_called = |job: &&Job| job.about.job == wanted && !job.is_copy();
+        by_id.map_or_else(|| self.jobs.values().filter(is_called).collect(), |job| vec![job])
+    }
+
+    /// The unfinished jobs that are neither in a line nor blocked.
+    pub fn active(&self) -> impl Iterator<Item = &Job> {
+        self.index.active.iter().filter_map(|id| self.jobs.get(id))
     }
 
     /// Each with the job that it is about.
@@ -129,7 +174,7 @@ impl ClusterState {
     pub fn resources_used(&self) -> QuickMap<&NodeName, Resources> {
         let mut used =
             QuickMap::<_, Resources>::with_capacity_and_hasher(self.nodes.count(), Default::default());
-        for job in self.jobs.values() {
+        for job in self.active() {
             let held = job.placed_members().iter().map(|member| (&member.node, member.resources));
             // A job that shrinks has one of its own members as its destination.
             let is_held =
@@ -167,9 +212,8 @@ impl ClusterState {
             }
         } else if let (EventKind::AttemptStarted { .. }, Some(about)) =
             (&entry.event.what, &entry.event.about)
-            && let Some(job) = self.jobs.get_mut(&about.job_id)
         {
-            job.has_run = true;
+            self.change(&about.job_id, |job| job.has_run = true);
         }
         Ok(())
     }
@@ -195,7 +239,7 @@ impl ClusterState {
         match self.jobs.get(job) {
             Some(job) if job.submitted.is_some() && job.outcome().is_some() => false,
             Some(job) => !job.has_run || job.about.attempt < attempt,
-            None => !self.has_abandoned(job),
+            None => !self.has_abandoned(job) && self.outcome_of(job).is_none(),
         }
     }
 
@@ -213,8 +257,7 @@ impl ClusterState {
     }
 
     pub fn unfinished_submissions_of(&self, uid: u32) -> usize {
-        // A full stop is the character after the dash.
-        self.homes.range(format!("{uid}-")..format!("{uid}.")).count()
+        self.index.submissions.get(&uid).copied().unwrap_or(0)
     }
 
     pub fn job_in(&self, home: &str) -> Option<&JobId> {
@@ -233,7 +276,7 @@ impl ClusterState {
     }
 
     pub fn running_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Job> {
-        self.jobs.values().filter(move |job| job.is_running() && job.is_on(node))
+        self.active().filter(move |job| job.is_running() && job.is_on(node))
     }
 
     fn job_of(&self, entry: &Entry) -> Option<&Job> {
@@ -268,10 +311,11 @@ impl ClusterState {
             | EventKind::JobFinished { .. }
             | EventKind::IntervalChosen(_)
             | EventKind::EndForecast { .. }
+            | EventKind::StrainMeasured { .. }
             | EventKind::DeadlineAtRisk { .. }
                 if entry.in_term.is_some() =>
             {
-                job.is_some_and(|job| job.outcome().is_some())
+                entry.event.about.as_ref().is_some_and(|about| self.outcome_of(&about.job_id).is_some())
             }
             // Its runner has been replaced, and has not seen so yet.
             EventKind::JobAdopted(adoption) => {
@@ -308,7 +352,10 @@ impl ClusterState {
             EventKind::NodeJoined { node } => self.nodes.get(node).is_some_and(|node| !node.is_lost),
             EventKind::BreakerOpened { .. } => self.is_breaker_open,
             EventKind::IncidentOpened { .. } => self.incident.is_some(),
-            EventKind::JobSubmitted(submitted) => self.homes.contains_key(&submitted.home),
+            EventKind::JobSubmitted(submitted) => {
+                self.homes.contains_key(&submitted.home)
+                    || self.job_of(entry).is_some_and(|job| job.submitted.is_some())
+            }
             EventKind::JobAdopted(_) => {
                 entry.event.about.as_ref().is_none_or(|it| !self.lacks_attempt(&it.job_id, it.attempt))
             }
@@ -408,7 +455,7 @@ impl ClusterState {
             self.alerts.answer(action, event.about.as_ref());
         }
         match event.what {
-            EventKind::ActionStarted(_) if is_counted(action) => {
+            EventKind::ActionStarted(_) if is_counted(action, event.about.as_ref()) => {
                 self.budget.count(event.time, event.about.as_ref())
             }
             EventKind::ActionWithheld(_) if action.reason == Reason::ApprovalRequired => {
@@ -416,56 +463,6 @@ impl ClusterState {
                     action.id.clone(),
                     Approval { event: event.clone(), action: action.clone(), is_granted: None },
                 );
-            }
-            _ => {}
-        }
-    }
-
-    fn apply_to_job(&mut self, entry: &Entry, about: &JobRef) {
-        if matches!(entry.event.what, EventKind::FindingOpened(_) | EventKind::FindingClosed(_)) {
-            return;
-        } else if let EventKind::NodesRequested(gang) = entry.event.what {
-            remember(&mut self.gangs, (about.job_id.clone(), gang));
-            return;
-        }
-        let job = self.jobs.entry(about.job_id.clone()).or_insert_with(|| Job::new(about.clone()));
-        let was = if job.is_running() { job.unwrapped_id() } else { None };
-        if matches!(entry.event.what, EventKind::JobFinished { .. })
-            && entry.in_term.is_some()
-            && job.placement().is_some()
-        {
-            remember(&mut self.abandoned, about.job_id.clone());
-        }
-        job.apply(entry, about);
-        if let Some(id) = &was {
-            self.wrappers.remove(id);
-        }
-        if job.is_running()
-            && let Some(id) = job.unwrapped_id()
-        {
-            self.wrappers.insert(id, about.job_id.clone());
-        }
-        self.balance.add(job.work.apply(&entry.event));
-        match (&entry.event.what, &mut job.submitted) {
-            (EventKind::JobSubmitted(submitted), _) => {
-                self.submissions += 1;
-                job.queue_position = self.submissions;
-                let requested = self.gangs.iter().rposition(|(id, _)| *id == about.job_id);
-                job.gang = requested.and_then(|at| self.gangs.remove(at)).map(|it| it.1).unwrap_or_default();
-                self.homes.insert(submitted.home.clone(), about.job_id.clone());
-            }
-            (EventKind::JobFinished { .. }, submitted) => {
-                if let Some(submitted) = submitted {
-                    if self.homes.get(&submitted.home) == Some(&about.job_id) {
-                        self.homes.remove(&submitted.home);
-                    }
-                    submitted.sealed = String::new();
-                }
-                if let Some(oldest) = remember(&mut self.finished, about.job_id.clone())
-                    && self.jobs.get(&oldest).is_some_and(|job| job.outcome().is_some())
-                {
-                    self.jobs.remove(&oldest);
-                }
             }
             _ => {}
         }

@@ -60,6 +60,11 @@ impl Work {
         if self.ended.is_none() { self.checkpoints.back().map(|it| it.0).or(self.began) } else { None }
     }
 
+    /// When its latest attempt began.
+    pub fn began(&self) -> Option<Timestamp> {
+        self.began
+    }
+
     /// The running time that counts towards its end.
     pub fn elapsed_s(&self, now: Timestamp) -> f64 {
         let attempt_s =

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use relume_analytics::diagnoser::{Assessment, Symptom};
-use relume_protocol::command::{Command, Expiry, ToAgent};
+use relume_protocol::command::{AgentCommand, Command, Expiry, ToAgent};
 use relume_protocol::event::{Action, ActionKind, Actor, Entry, EventKind, JobRef, Outcome, Reason, Refusal};
 use relume_protocol::id::{ActionId, AlertId, FindingId, JobId, NodeName};
 
@@ -104,7 +104,7 @@ impl ActionTracker {
     /// An earlier term's actions are not ordered again, and get a deadline.
     pub fn inheriting(context: &Context) -> Self {
         let mut tracker = Self::default();
-        for job in context.cluster.jobs.values() {
+        for job in context.cluster.active() {
             if let Some(action) = job.actions.iter().find(|action| action.actor != Actor::Runner) {
                 tracker.track(context.now.monotonic, &job.about, action).is_read = true;
             }
@@ -179,7 +179,7 @@ impl ActionTracker {
                 == (action.action, &action.node, &action.finding, &action.alert, about)
         });
         let job = about.and_then(|about| cluster.jobs.get(&about.job_id));
-        let unread = self.open().filter(|open| !open.is_read && is_counted(&open.action));
+        let unread = self.open().filter(|open| !open.is_read && is_counted(&open.action, Some(&open.about)));
         let spending = cluster.budget.spending(context.now.time, unread.map(|open| &open.about));
         let case = Case {
             action: &action,
@@ -331,11 +331,12 @@ impl ActionTracker {
                 self.forget_causes(&Cause::of_job(job));
             }
             EventKind::JobAdopted(_) => return self.stop_tracking(job),
-            EventKind::MembersChosen { .. } => return,
+            EventKind::MembersChosen { .. } | EventKind::StrainMeasured { .. } => return,
             EventKind::JobPlaced { .. } => return self.forget_causes(&Cause::of_job(job)),
             EventKind::JobFinished { .. } => {
                 self.stop_tracking_if_read(job);
                 self.checkpoint_again_at.remove(job);
+                confirm_end(context, entry, about);
                 return self.forget_causes(&Cause::of_job(job));
             }
             _ => {}
@@ -388,6 +389,23 @@ impl ActionTracker {
     }
 }
 
+/// A task's runner clears away what it has kept once it hears that its end is recorded. A copy that the controller
+/// has ended makes room at once.
+fn confirm_end(context: &mut Context, entry: &Entry, about: &JobRef) {
+    let Some(job) = context.cluster.jobs.get(&about.job_id).filter(|job| job.part_of.is_some()) else {
+        return;
+    };
+    let Some(node) = job.node() else { return };
+    if !entry.is_from_runner() {
+        context.order_agent(
+            node,
+            AgentCommand::Evict { job_id: about.job_id.clone(), placement: job.placement_number() },
+        );
+    } else if context.is_storing {
+        context.send(node, ToAgent::Command(Command { entry: entry.clone(), expires: None }));
+    }
+}
+
 pub fn save_deadline(job: &Assessment) -> Duration {
     (4 * job.save_time()).max(SHORTEST_SAVE_DEADLINE)
 }
@@ -398,17 +416,4 @@ pub fn save_within(&Context { cluster, liveness, now, .. }: &Context, id: &JobId
     let timed =
         summary.and_then(|it| it.jobs.iter().find(|seen| seen.job.id == *id && seen.job.save_time.is_some()));
     timed.map_or(FIRST_SAVE_WITHIN, save_deadline)
-}
-
-/// Ends the job's actions, but for one that is `spared`.
-pub fn end_all(context: &mut Context, job: &Job, spared: Option<&ActionId>, outcome: Outcome, why: &str) {
-    for action in job.actions.iter().chain(&job.resuming).filter(|action| Some(&action.id) != spared) {
-        context.record(EventKind::finished(action.clone(), outcome, why), Some(&job.about));
-    }
-}
-
-pub fn finish_job(context: &mut Context, job: &Job, outcome: Outcome, detail: String) {
-    end_all(context, job, None, outcome, "the job ended first");
-    let attempts = if job.has_run { job.about.attempt } else { 0 };
-    context.record(EventKind::JobFinished { outcome, attempts, detail }, Some(&job.about));
 }

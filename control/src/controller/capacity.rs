@@ -3,12 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use relume_protocol::event::FindingKind;
+use relume_protocol::event::{FindingKind, Strain};
 use relume_protocol::health::Hosts;
 use relume_protocol::id::{JobId, NodeName};
 
 use super::context::{Context, Now};
+use super::replicas;
 use crate::cluster::{Job, Resources};
+use crate::hash::QuickMap;
 
 /// A node that could not start a job is not asked again for this long.
 const SHUN_FOR: Duration = Duration::from_secs(15);
@@ -20,8 +22,14 @@ pub struct NodeCapacity {
     pub number: usize,
     pub node: NodeName,
     pub hosts: Hosts,
-    total: Resources,
+    has_offer: bool,
+    pub total: Resources,
+    /// Without the `replicas`.
     used: Resources,
+    /// Those that give way to any other job, the youngest last.
+    pub replicas: Vec<(JobId, Resources)>,
+    /// How many of its jobs strain its disk, and how many its link.
+    strained_by: [usize; 2],
     has_gpu_fault: bool,
     is_on_probation: bool,
     findings: usize,
@@ -41,14 +49,47 @@ impl NodeCapacity {
             && self.cpu_busy_share.is_some_and(|share| share < QUIET_SHARE)
     }
 
-    pub fn free_cpus(&self) -> u32 {
-        self.total.cpus.saturating_sub(self.used.cpus)
+    pub fn free(&self) -> Resources {
+        self.total.minus(self.used)
     }
+
+    pub fn is_idle(&self) -> bool {
+        self.used == Resources::default() && self.replicas.is_empty()
+    }
+
+    /// Whether it could run the job if it were empty.
+    pub fn could_run(&self, job: &Job) -> bool {
+        let is_understood = self.has_offer || !job.needs_offer();
+        is_understood
+            && self.total.cpus > 0
+            && job.resources().fits_in(self.total)
+            && job.submitted.as_ref().is_some_and(|it| self.hosts.includes(it.uid))
+    }
+
+    /// Whether its replicas could stay beside this much more.
+    pub fn keeps_replicas(&self, more: Resources) -> bool {
+        let of_replicas = self.replicas.iter().fold(Resources::default(), |sum, (_, it)| sum.plus(*it));
+        of_replicas.fits_beside(self.used.plus(more), self.total)
+    }
+
+    /// How many of its jobs strain what this one does.
+    fn rivals(&self, strain: Strain) -> usize {
+        counts(strain).into_iter().zip(self.strained_by).map(|(own, others)| own * others).sum()
+    }
+}
+
+fn counts(Strain { disk, network }: Strain) -> [usize; 2] {
+    [disk, network].map(usize::from)
+}
+
+fn add_strain(strained_by: &mut [usize; 2], job: &Job) {
+    strained_by.iter_mut().zip(counts(job.strain)).for_each(|(count, more)| *count += more);
 }
 
 /// The nodes that take jobs, as they were last counted, less the resources that have been given away since.
 #[derive(Default)]
 pub struct Capacity {
+    /// In the order of their names.
     pub nodes: Vec<NodeCapacity>,
     pub unrecorded: Unrecorded,
 }
@@ -63,8 +104,19 @@ pub struct Unrecorded {
 }
 
 impl Capacity {
-    pub fn count(&mut self, &Context { cluster, liveness, rules, now, .. }: &Context) {
-        let used = cluster.resources_used();
+    pub fn count(&mut self, context @ &Context { cluster, liveness, rules, now, .. }: &Context) {
+        let mut used = cluster.resources_used();
+        let (mut replicas, mut strained_by) =
+            (QuickMap::<_, Vec<_>>::default(), QuickMap::<_, [usize; 2]>::default());
+        for (node, replica) in replicas::spare(context) {
+            used.entry(node).and_modify(|used| *used = used.minus(replica.resources()));
+            replicas.entry(node).or_default().push((replica.about.job_id.clone(), replica.resources()));
+        }
+        for job in cluster.active().filter(|job| job.strain != Strain::default()) {
+            job.placed_members()
+                .iter()
+                .for_each(|member| add_strain(strained_by.entry(&member.node).or_default(), job));
+        }
         let mut findings: HashMap<&NodeName, usize> = HashMap::new();
         let mut kinds = HashSet::new();
         for (finding, _) in cluster.open_findings() {
@@ -80,7 +132,10 @@ impl Capacity {
             number,
             node: name.clone(),
             hosts: report.hosts,
-            total: Resources::of_slots(report.slots),
+            has_offer: liveness.offer(name).is_some(),
+            total: liveness.resources(name).unwrap_or_default(),
+            replicas: replicas.remove(name).unwrap_or_default(),
+            strained_by: strained_by.get(name).copied().unwrap_or_default(),
             used: used.get(name).copied().unwrap_or_default(),
             has_gpu_fault: kinds.contains(&(name, FindingKind::GpuFault)),
             is_on_probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
@@ -91,19 +146,26 @@ impl Capacity {
     }
 
     pub fn reserve(&mut self, job: &Job, node: &NodeName) {
-        if let Some(capacity) = self.nodes.iter_mut().find(|capacity| capacity.node == *node) {
+        if let Some(capacity) = self.of_node(node) {
             capacity.used = capacity.used.plus(job.resources());
+            add_strain(&mut capacity.strained_by, job);
         }
     }
 
+    pub fn of_node(&mut self, node: &NodeName) -> Option<&mut NodeCapacity> {
+        let at = self.nodes.binary_search_by(|capacity| capacity.node.cmp(node)).ok()?;
+        Some(&mut self.nodes[at])
+    }
+
+    /// All that the nodes have.
+    pub fn total(&self) -> Resources {
+        self.nodes.iter().fold(Resources::default(), |sum, it| sum.plus(it.total))
+    }
+
     /// The nodes that could run the job if they were empty.
-    fn hosts_of(&self, job: &Job) -> impl Iterator<Item = &NodeCapacity> {
+    pub fn hosts_of<'a>(&'a self, job: &Job) -> impl Iterator<Item = &'a NodeCapacity> {
         let is_recorded = !self.unrecorded.jobs.contains(&job.about.job_id);
-        let (uid, needed) =
-            (job.submitted.as_ref().filter(|_| is_recorded).map(|submitted| submitted.uid), job.resources());
-        self.nodes
-            .iter()
-            .filter(move |it| needed.fits_in(it.total) && uid.is_some_and(|uid| it.hosts.includes(uid)))
+        self.nodes.iter().filter(move |it| is_recorded && it.could_run(job))
     }
 
     /// Whether a node that has been one of the job's can be one in its next placement.
@@ -139,23 +201,25 @@ impl Capacity {
         let reserved = job.departing().and_then(|action| action.to.as_ref());
         let has_room = move |it: &NodeCapacity| {
             let more = if reserved == Some(&it.node) { Resources::default() } else { job.resources() };
-            it.used.plus(more).fits_in(it.total) && !self.unrecorded.nodes.contains(&it.node)
+            more.fits_beside(it.used, it.total) && !self.unrecorded.nodes.contains(&it.node)
         };
         let free = self.hosts_of(job).filter(move |it| {
             has_room(it) && is_wanted(it) && refused_at(it).is_none_or(|at| !now.is_within(SHUN_FOR, at))
         });
         let busy_tenths = |it: &NodeCapacity| (10.0 * it.cpu_busy_share.unwrap_or(0.0)) as u32;
         free.map(move |it| {
-            let key = (
-                reserved != Some(&it.node),
-                refused_at(it),
-                it.has_gpu_fault,
-                job.is_on(&it.node),
-                it.is_on_probation,
-                it.findings,
-                100 * it.used.cpus / it.total.cpus.max(1),
-                busy_tenths(it),
+            let is_elsewhere = job.winner().is_some_and(|(_, node)| *node != it.node);
+            let claims = (reserved != Some(&it.node), refused_at(it), is_elsewhere);
+            let health = (it.has_gpu_fault, job.is_on(&it.node), it.is_on_probation, it.findings);
+            let takes_room_of_gpu_jobs = job.resources().gpus == 0 && it.free().gpus > 0;
+            let neighbours = (
+                !it.keeps_replicas(job.resources()),
+                it.rivals(job.strain),
+                it.replicas.len(),
+                takes_room_of_gpu_jobs,
             );
+            let key =
+                (claims, health, neighbours, 100 * it.used.cpus / it.total.cpus.max(1), busy_tenths(it));
             (key, it)
         })
     }

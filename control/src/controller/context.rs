@@ -5,11 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use relume_protocol::command::{AgentCommand, Command, ToAgent};
 
-use relume_protocol::event::{Action, Actor, Entry, Event, EventKind, JobRef, Origin, Plan, Trigger};
+use relume_protocol::event::{
+    Action, Actor, Entry, Event, EventKind, JobRef, Origin, Outcome, Plan, Trigger,
+};
 use relume_protocol::id::{ActionId, FindingId, NodeName};
 
 use super::{Beater, Liveness, Rules};
-use crate::cluster::ClusterState;
+use crate::cluster::{ClusterState, Job};
 use crate::predictors::Predictors;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,6 +82,19 @@ pub(super) struct Context<'a> {
 impl Context<'_> {
     pub fn record(&mut self, what: EventKind, about: Option<&JobRef>) {
         self.output.record(Event { time: self.now.time, what, about: about.cloned() }, Some(self.term));
+    }
+
+    /// Ends the job's actions, but for one that is `spared`.
+    pub fn end_actions(&mut self, job: &Job, spared: Option<&ActionId>, outcome: Outcome, why: &str) {
+        for action in job.actions.iter().chain(&job.resuming).filter(|action| Some(&action.id) != spared) {
+            self.record(EventKind::finished(action.clone(), outcome, why), Some(&job.about));
+        }
+    }
+
+    pub fn finish_job(&mut self, job: &Job, outcome: Outcome, detail: String) {
+        self.end_actions(job, None, outcome, "the job ended first");
+        let attempts = if job.has_run { job.about.attempt } else { 0 };
+        self.record(EventKind::JobFinished { outcome, attempts, detail }, Some(&job.about));
     }
 
     /// Whether the cluster's state shows all that has been recorded.

@@ -2,7 +2,7 @@
 
 use relume_analytics::diagnoser::{Assessment, END_MARGIN, HARMFUL_SHARE, Harm, Symptom};
 use relume_protocol::config::{Guards, Mode};
-use relume_protocol::event::{Action, ActionKind, Allows, Plan, Refusal};
+use relume_protocol::event::{Action, ActionKind, Plan, Refusal};
 use relume_protocol::units::span;
 
 use super::context::Now;
@@ -30,6 +30,12 @@ pub struct Case<'a> {
     /// The local copy of the journal is taking entries.
     pub is_storing: bool,
     pub now: Now,
+}
+
+impl Case<'_> {
+    fn is_counted(&self) -> bool {
+        is_counted(self.action, self.job.map(|job| &job.about))
+    }
 }
 
 type Objection = Option<(Refusal, String)>;
@@ -77,7 +83,8 @@ fn pays(case: &Case) -> Objection {
 }
 
 /// What the job's own settings rule out.
-pub fn undeclared(action: &Action, allows: Allows) -> Objection {
+pub fn undeclared(action: &Action, job: &Job) -> Objection {
+    let allows = job.allows;
     let (reason, detail) = match action.plan() {
         Plan::Checkpoint { .. } if !allows.checkpoint => {
             (Refusal::NoRequest, "the job cannot be asked to save and carry on")
@@ -85,6 +92,7 @@ pub fn undeclared(action: &Action, allows: Allows) -> Objection {
         Plan::Restart { save_within: Some(_) } | Plan::Migrate { .. } if !allows.resume => {
             (Refusal::NoCheckpoint, "the job has no checkpoints, so it would lose all its work")
         }
+        Plan::Takeover { .. } if job.may_be_taken_over() => return None,
         Plan::Restart { save_within: None } | Plan::Takeover { .. } if !allows.restart => {
             (Refusal::NotRestartable, "the job's settings allow no restart")
         }
@@ -94,7 +102,7 @@ pub fn undeclared(action: &Action, allows: Allows) -> Objection {
 }
 
 fn is_declared(case: &Case) -> Objection {
-    undeclared(case.action, case.job?.allows)
+    undeclared(case.action, case.job?)
 }
 
 fn has_somewhere_to_go(case: &Case) -> Objection {
@@ -166,12 +174,12 @@ fn user_budget(case: &Case) -> Objection {
         spent_user(case)?,
         case.actions_per_user
     );
-    (is_counted(case.action) && case.mode == Mode::Auto).then(|| but(case, Refusal::BreakerOpen, &why))
+    (case.is_counted() && case.mode == Mode::Auto).then(|| but(case, Refusal::BreakerOpen, &why))
 }
 
 fn breaker(case: &Case) -> Objection {
     let is_open = case.cluster.is_breaker_open || is_site_spent(case);
-    (is_open && is_counted(case.action) && case.mode == Mode::Auto)
+    (is_open && case.is_counted() && case.mode == Mode::Auto)
         .then(|| but(case, Refusal::BreakerOpen, "the breaker is open; `relume unpause` resets it"))
 }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use relume_analytics::diagnoser::Assessment;
 use relume_protocol::command::Expiry;
-use relume_protocol::health::{FULL_REPORT_EVERY, NodeReport, REPORT_EVERY, Unchanged};
+use relume_protocol::health::{FULL_REPORT_EVERY, FullReport, NodeReport, Offer, REPORT_EVERY, Unchanged};
 use relume_protocol::id::{JobId, NodeName};
 
+use crate::cluster::{Job, Resources};
 use crate::hash::QuickMap;
 use crate::health::Summary;
 use crate::pace::Pace;
@@ -39,10 +40,11 @@ struct Heard {
     at: Duration,
     /// The last live one, as of the last live word that it still holds.
     report: Option<(NodeReport, Duration)>,
+    offer: Option<Offer>,
     /// When that was sent in full, on its node's clock.
     report_since: Duration,
     /// A later one that was not live, and that a live word may yet confirm.
-    unconfirmed: Option<Box<NodeReport>>,
+    unconfirmed: Option<Box<FullReport>>,
     summary: Option<(Arc<Summary>, Duration)>,
     /// The run of its agent that reported last, and the one before.
     runs: [u64; 2],
@@ -86,9 +88,10 @@ impl Liveness {
         self.flow = Some((since, now));
     }
 
-    pub(super) fn take_report(&mut self, now: Duration, report: NodeReport) {
-        let word = Unchanged { node: report.node.clone(), made: report.made, since: report.made.monotonic };
-        self.nodes.entry(word.node.clone()).or_default().unconfirmed = Some(Box::new(report));
+    pub(super) fn take_report(&mut self, now: Duration, full: FullReport) {
+        let NodeReport { node, made, .. } = &full.report;
+        let word = Unchanged { node: node.clone(), made: *made, since: made.monotonic };
+        self.nodes.entry(word.node.clone()).or_default().unconfirmed = Some(Box::new(full));
         self.take_unchanged(now, word);
     }
 
@@ -103,8 +106,11 @@ impl Liveness {
         if !heard.report_pace.is_live(made.agent_run, made.monotonic, REPORT_EVERY / 2, now) {
             return;
         }
-        if let Some(report) = heard.unconfirmed.take_if(|it| it.made == Expiry { monotonic: since, ..made }) {
-            heard.report = Some((*report, now));
+        if let Some(full) =
+            heard.unconfirmed.take_if(|it| it.report.made == Expiry { monotonic: since, ..made })
+        {
+            heard.offer = full.offer;
+            heard.report = Some((full.report, now));
             heard.report_since = since;
         }
         if let Some((report, at)) = &mut heard.report
@@ -192,6 +198,33 @@ impl Liveness {
     /// However old.
     pub fn last_report(&self, node: &NodeName) -> Option<&NodeReport> {
         Some(&self.nodes.get(node)?.report.as_ref()?.0)
+    }
+
+    /// However old.
+    pub fn offer(&self, node: &NodeName) -> Option<Offer> {
+        self.nodes.get(node)?.offer
+    }
+
+    /// All that the node has last said that it has for submitted jobs.
+    pub fn resources(&self, node: &NodeName) -> Option<Resources> {
+        let Offer { memory_bytes, gpus } = self.offer(node).unwrap_or_default();
+        Some(Resources { cpus: self.last_report(node)?.slots, memory_bytes, gpus })
+    }
+
+    /// Whether the job's node has lately reported a runner for its placement.
+    pub fn lists(&self, now: Duration, job: &Job) -> bool {
+        let report = job.node().and_then(|node| self.report(now, node));
+        let is_it = |(id, number): &(JobId, u32)| {
+            *id == job.about.job_id && job.live_placement().is_some_and(|it| it.number == *number)
+        };
+        report.is_some_and(|report| report.placements.iter().any(is_it))
+    }
+
+    /// The job's current attempt, as its runner's node last showed it.
+    pub fn assessment(&self, now: Duration, job: &Job) -> Option<&Assessment> {
+        let is_it =
+            |seen: &&Assessment| seen.job.id == job.about.job_id && seen.job.attempt >= job.about.attempt;
+        self.summary(now, job.node()?)?.jobs.iter().find(is_it)
     }
 
     pub fn report(&self, now: Duration, node: &NodeName) -> Option<&NodeReport> {

@@ -1,11 +1,11 @@
 //! Which nodes a job of several gets. A member that can stay does, with its node rank.
 
-use relume_protocol::event::EventKind;
+use relume_protocol::event::{EventKind, Outcome};
 use relume_protocol::id::NodeName;
 
 use super::capacity::{Capacity, NodeCapacity};
 use super::context::{Context, Now};
-use crate::cluster::Job;
+use crate::cluster::{Job, Resources};
 
 /// `None` unless there are enough. A node that it has not had must be wanted.
 pub fn choose(
@@ -45,10 +45,28 @@ pub fn destination(
 pub fn place_on(context: &mut Context, capacity: &mut Capacity, job: &Job, nodes: Vec<NodeName>) {
     let (node, placement) = (nodes[0].clone(), job.placement_number() + 1);
     reserve(capacity, job, &nodes);
+    nodes.iter().for_each(|node| give_up_replicas(context, capacity, node, job));
     if job.gang.nodes > 1 {
         context.record(EventKind::MembersChosen { placement, nodes }, Some(&job.about));
     }
     context.record(EventKind::JobPlaced { node, placement }, Some(&job.about));
+}
+
+/// Ends the youngest replicas on the node, until the job that has been counted in there fits beside the rest.
+pub fn give_up_replicas(context: &mut Context, capacity: &mut Capacity, node: &NodeName, job: &Job) {
+    let Some(room) = capacity.of_node(node) else { return };
+    while !room.keeps_replicas(Resources::default())
+        && let Some((id, _)) = room.replicas.pop()
+    {
+        // A replica that was placed in this pass is in no state yet, and comes after all other jobs.
+        if let Some(replica) = context.cluster.jobs.get(&id) {
+            context.finish_job(
+                replica,
+                Outcome::Cancelled,
+                format!("this replica gives way to {}", job.about.job_id),
+            );
+        }
+    }
 }
 
 /// Counts the job in on those of the nodes where it is not counted yet.

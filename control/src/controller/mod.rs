@@ -18,6 +18,7 @@ mod guards;
 mod liveness;
 mod members;
 mod policies;
+mod replicas;
 mod rules;
 mod scheduler;
 #[cfg(test)]
@@ -39,8 +40,8 @@ pub use context::{Effect, Now};
 pub use liveness::{Beater, Heartbeat, Liveness};
 pub use policies::peers::SILENT_AFTER;
 use policies::{
-    Adoptions, Comparisons, Drains, FindingAges, Planner, Takeovers, alerts, findings, incidents, peers,
-    requests,
+    Adoptions, Comparisons, Drains, FindingAges, Planner, Strains, Takeovers, alerts, findings, incidents,
+    peers, requests,
 };
 pub use rules::Rules;
 use scheduler::Scheduler;
@@ -50,7 +51,7 @@ pub const TICK: Duration = Duration::from_secs(1);
 /// A collector that has the leadership and not the term campaigns again after this long.
 const CAMPAIGN_EVERY: Duration = Duration::from_secs(3);
 
-/// Reconciling goes through every job and node, so on a large site one pass serves several events.
+/// Reconciling goes through every running job and node, so on a large site one pass serves several events.
 const REST_FOR_EACH: Duration = Duration::from_micros(20);
 const SHORTEST_REST: Duration = Duration::from_millis(10);
 /// Of a collector's start. A job that has not been adopted by then may never be.
@@ -82,6 +83,7 @@ struct Deciders {
     takeovers: Takeovers,
     drains: Drains,
     planner: Planner,
+    strains: Strains,
 }
 
 pub struct Controller {
@@ -250,7 +252,9 @@ impl Controller {
     }
 
     fn reconcile_if_due(&mut self, now: Now) {
-        let rest = REST_FOR_EACH * (self.cluster.jobs.len() + self.cluster.nodes.count()) as u32;
+        let rest = REST_FOR_EACH
+            * (self.cluster.index.active.len() + self.cluster.index.lines.len() + self.cluster.nodes.count())
+                as u32;
         // A tick brings a pass in any case, and one between two ticks needs its rest on either side.
         let has_rested =
             (now.monotonic >= self.reconciled_at + rest && 2 * rest <= TICK) || rest < SHORTEST_REST;
@@ -304,6 +308,7 @@ impl Deciders {
         self.ages.uphold(context.now.monotonic, &summary.open_findings, 10 * summary.interval);
         if summary.is_live {
             self.adoptions.weigh(context, summary);
+            self.strains.weigh(context, summary);
             self.comparisons.compare_ranks(context, summary);
             findings::weigh(context, &mut self.actions, &mut self.capacity, &self.ages, summary);
         }
@@ -317,8 +322,10 @@ impl Deciders {
             | EventKind::PlacementEnded { .. } => context.output.wants_reconcile = true,
             EventKind::CancelRequested { .. } => {
                 context.output.wants_reconcile = true;
-                if let Some(about) = &entry.event.about {
-                    policies::order_cancel(context, &about.job_id);
+                let job =
+                    entry.event.about.as_ref().and_then(|about| context.cluster.jobs.get(&about.job_id));
+                for job in job.into_iter().flat_map(|job| context.cluster.open_parts(job).chain([job])) {
+                    policies::order_cancel(context, &job.about.job_id);
                 }
             }
             EventKind::JobPlaced { .. }
@@ -337,9 +344,20 @@ impl Deciders {
     /// Compares what is with what should be. The order is one of priority: free slots, and a job's one action, go first
     /// to what people ask for, then to jobs that have lost their runners, to the queue, to drains and last to alerts.
     fn reconcile(&mut self, context: &mut Context) {
-        let Self { actions, capacity, scheduler, ages, comparisons, adoptions, takeovers, drains, planner } =
-            self;
+        let Self {
+            actions,
+            capacity,
+            scheduler,
+            ages,
+            comparisons,
+            adoptions,
+            takeovers,
+            drains,
+            planner,
+            strains,
+        } = self;
         adoptions.forget(context.now.monotonic);
+        strains.forget(context.now.monotonic);
         actions.expire(context);
         comparisons.compare_nodes(context, ages);
         ages.close_stale_findings(context);

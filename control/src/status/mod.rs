@@ -1,6 +1,9 @@
 //! What is running and at risk: the journal's state joined with the latest samples. It is the body of
 //! `/api/v1/status` and of `relume status --json`, and the source of the gauges in `/metrics`.
 
+pub mod names;
+mod sweep;
+mod view;
 mod watched;
 pub mod words;
 
@@ -15,12 +18,16 @@ use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::units::seconds;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Balance, ClusterState, FailedStart, Job, JobState, Node};
-use crate::controller::{Controller, Now, SILENT_AFTER};
+use crate::cluster::{Balance, ClusterState, Job, JobState, Node, Resources};
+use crate::controller::{Controller, Now};
 use crate::health::{GpuLoad, Load};
 use crate::predictors::Predictors;
+pub use sweep::{SweepStatus, SweepTasks};
+pub use view::View;
 
 const GAP_TOLD_FOR: std::time::Duration = std::time::Duration::from_secs(86_400);
+/// A new attempt shows in its node's samples within this time.
+const FIRST_SEEN_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
@@ -41,7 +48,10 @@ pub struct Status {
     pub breaker_open: bool,
     pub incident: bool,
     pub nodes: Vec<NodeStatus>,
+    /// A sweep is one of these, and so is a replicated job.
     pub jobs: Vec<JobStatus>,
+    /// The tasks of sweeps, and the copies of replicated jobs, that have been placed and have not finished.
+    pub tasks: Vec<JobStatus>,
     /// The `finding_opened` event of each open finding, with its latest figures where a collector has those.
     pub findings: Vec<Event>,
     /// The findings that these cover are left out.
@@ -76,6 +86,12 @@ pub struct Standing {
     /// `None` unless its agent is reporting.
     pub slots: Option<u32>,
     pub slots_used: u32,
+    /// What it has for submitted jobs, if its agent says so, and what those have reserved.
+    pub memory_bytes: Option<u64>,
+    pub memory_reserved_bytes: u64,
+    /// Those that show no fault.
+    pub sound_gpus: Option<u32>,
+    pub gpus_reserved: u32,
     /// How many neighbours answer it, and how many it watches.
     pub peers_answering: usize,
     pub peers: usize,
@@ -92,7 +108,7 @@ pub struct JobStatus {
     /// Those that it works on, by node rank.
     #[serde(default)]
     pub nodes: Vec<NodeName>,
-    /// An outcome, a phase, `queued`, `requeued`, `migrating`, `lost`, `restarting`, `watched` for a Slurm job that nobody
+    /// An outcome, a phase, `blocked`, `held`, `queued`, `requeued`, `migrating`, `lost`, `restarting`, `finishing`, `watched` for a Slurm job that nobody
     /// wrapped, or `unknown` if nothing is heard of the job.
     pub state: String,
     pub finished: bool,
@@ -139,17 +155,27 @@ pub struct JobStatus {
     pub balance: Balance,
     /// Why it has failed, waits, will be late, or is not taken over.
     pub note: Option<String>,
+    /// When it was submitted, or first started.
+    pub known_since: Option<Timestamp>,
+    /// Of a sweep, whose `step` and `total` count tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<SweepStatus>,
+    /// The nodes of a replicated job's copies.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<NodeName>,
 }
 
 impl Status {
     pub fn of_site(controller: &Controller, now: Now) -> Self {
-        let Controller { cluster, predictors, liveness, rules, .. } = controller;
+        let Controller { cluster, liveness, rules, .. } = controller;
         let assessments = liveness.assessments(now.monotonic);
         let used = cluster.resources_used();
         let node = |(name, node): (&NodeName, &Node)| {
             let (summary, report) =
                 (liveness.summary(now.monotonic, name), liveness.report(now.monotonic, name));
             let peers = report.map_or(&[][..], |report| &report.peers);
+            let (offer, used): (_, Resources) =
+                (liveness.offer(name), used.get(name).copied().unwrap_or_default());
             NodeStatus {
                 node: name.clone(),
                 live: summary.is_some_and(|summary| summary.is_live),
@@ -161,7 +187,11 @@ impl Status {
                     drained: node.drain.is_some(),
                     probation: node.back_at.is_some_and(|at| now.is_within(rules.guards.probation, at)),
                     slots: report.map(|report| report.slots),
-                    slots_used: used.get(name).map_or(0, |used| used.cpus),
+                    slots_used: used.cpus,
+                    memory_bytes: offer.map(|offer| offer.memory_bytes),
+                    memory_reserved_bytes: used.memory_bytes,
+                    sound_gpus: offer.map(|offer| offer.gpus),
+                    gpus_reserved: used.gpus,
                     peers_answering: peers.iter().filter(|(_, reach)| *reach == Reach::Answers).count(),
                     peers: peers.len(),
                     counts: liveness
@@ -169,23 +199,6 @@ impl Status {
                         .map(|report| report.counts.clone())
                         .unwrap_or_default(),
                 },
-            }
-        };
-        let most_slots =
-            liveness.nodes().filter_map(|node| liveness.last_report(node)).map(|report| report.slots).max();
-        let job = |(id, job): (&JobId, &Job)| {
-            let seen = job.node().and_then(|node| assessments.get(&(id, node)).copied());
-            let status =
-                JobStatus::new(job, seen, predictors.remaining(job, seen, now.time), false, now.time);
-            let start = controller.start_in_s(job).map(|in_s| now.time + seconds(in_s));
-            let ends = start
-                .zip(predictors.remaining(job, None, now.time))
-                .map(|(start, left)| [left.expected_s, left.upper_s].map(|it| start + seconds(it)));
-            JobStatus {
-                note: why_waiting(controller, now, job, most_slots).or(status.note.clone()),
-                expected_end: ends.map(|it| it[0]).or(status.expected_end),
-                latest_end: ends.map(|it| it[1]).or(status.latest_end),
-                ..status
             }
         };
         let brought_up_to_date = |opened: &Event| {
@@ -197,13 +210,16 @@ impl Status {
             let latest = current.find(|it| it.id == finding.id).unwrap_or(finding);
             Event { what: EventKind::FindingOpened(latest.clone()), ..opened.clone() }
         };
-        let mut jobs: Vec<_> = cluster.jobs.iter().map(job).collect();
+        let view = View::new(controller, now);
+        let is_shown = |job: &&Job| job.part_of.is_none() || job.outcome().is_none();
+        let mut jobs: Vec<_> = cluster.jobs.values().filter(is_shown).map(|job| view.job(job)).collect();
         watched::add(
             &mut jobs,
             cluster,
             assessments.iter().map(|((_, node), seen)| (*node, *seen)),
             now.time,
         );
+        let (tasks, jobs) = jobs.into_iter().partition(|job| cluster.whole_of(&job.job_id).is_some());
         let (own, in_charge) = (controller.report(), controller.in_charge(now));
         let unlike = controller.colleagues.unlike(now.monotonic, &own);
         let difference = format!(
@@ -229,6 +245,7 @@ impl Status {
             incident: cluster.incident.is_some(),
             nodes: cluster.nodes.iter().map(node).collect(),
             jobs,
+            tasks,
             findings: cluster
                 .audible_findings(now.time)
                 .map(|(_, opened)| brought_up_to_date(opened))
@@ -241,6 +258,11 @@ impl Status {
                 .map(|it| it.event.clone())
                 .collect(),
         }
+    }
+
+    /// The jobs that have processes of their own: tasks and copies, in the place of their wholes.
+    pub fn runnable(&self) -> impl Iterator<Item = &JobStatus> {
+        self.jobs.iter().filter(|job| job.sweep.is_none() && job.replicas.is_empty()).chain(&self.tasks)
     }
 
     /// Adds the job that a runner's own journal is about. `is_live` if that runner is at work.
@@ -267,33 +289,6 @@ impl Status {
         self.findings
             .extend(cluster.findings.values().filter(|event| event.about.as_ref() == attempt).cloned());
     }
-}
-
-fn why_waiting(controller: &Controller, now: Now, job: &Job, most_slots: Option<u32>) -> Option<String> {
-    let (Some(submitted), None) = (&job.submitted, job.outcome()) else { return None };
-    if let Some(FailedStart { node, cause, .. }) = job.failed_starts.last() {
-        return Some(format!("it could not start on {node}: {cause}"));
-    } else if job.is_queued() && job.gang.nodes as usize > controller.cluster.nodes.count() {
-        return Some(format!(
-            "it takes {} nodes, and the site has {}",
-            job.gang.nodes,
-            controller.cluster.nodes.count()
-        ));
-    } else if job.is_queued() {
-        let most = most_slots.filter(|&most| most < submitted.slots)?;
-        return Some(format!("it takes {} slots, and no node has more than {most}", submitted.slots));
-    }
-    if let Some(lost) = controller.cluster.lost_member(job) {
-        return Some(format!(
-            "its node {lost} is lost; if no other takes its place, `relume migrate --force` has one do so"
-        ));
-    }
-    let (liveness, node, placement) = (&controller.liveness, job.node()?, job.live_placement()?);
-    let is_doubted = controller.is_leading() && liveness.silence(now.monotonic, node) >= SILENT_AFTER;
-    is_doubted.then(|| match liveness.finds_heartbeat(&job.about.job_id, placement.number) {
-        Some(true) => format!("{node} is silent; the job stays there unless its watchers lose it and the job's heartbeat stops"),
-        _ => format!("{node} is silent, and the controller finds no heartbeat of the job in its store, so it cannot take it over"),
-    })
 }
 
 impl JobStatus {
@@ -326,13 +321,17 @@ impl JobStatus {
         let is_late =
             job.outcome().is_none() && ends.is_none_or(|[expected, _]| Some(expected) > job.terms().deadline);
         let lateness = if is_late { job.estimates.lateness.as_ref() } else { None };
+        let is_new = job.submitted.is_some()
+            && job.work.began().is_some_and(|at| now.duration_since(at).unsigned_abs() < FIRST_SEEN_WITHIN);
         let state = match (job.outcome(), seen) {
             (Some(outcome), _) => outcome.as_str(),
             _ if job.moving().is_some_and(|action| action.action == ActionKind::Migrate) => "migrating",
+            _ if job.state == JobState::Blocked => "blocked",
             _ if job.is_queued() => "queued",
             _ if job.state == JobState::Requeued => "requeued",
             _ if job.submitted.is_some() && job.live_placement().is_none() => "lost",
             _ if job.placement().is_some_and(|placement| !placement.has_started) => "starting",
+            (None, None) if !has_runner && is_new => "starting",
             (None, None) if !has_runner => "unknown",
             _ if !job.is_running() => "restarting",
             (None, Some(seen)) => seen.job.phase.as_str(),
@@ -375,6 +374,9 @@ impl JobStatus {
             priority: job.submitted.as_ref().map(|it| it.terms.priority),
             deadline: job.terms().deadline,
             late: lateness.is_some(),
+            known_since: job.known_since,
+            sweep: None,
+            replicas: Vec::new(),
             cadence: if job.is_running() { job.estimates.cadence.clone() } else { None },
             note: job
                 .failure()

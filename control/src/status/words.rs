@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use relume_protocol::event::words::list;
+use relume_protocol::id::JobId;
 pub use relume_protocol::units::percent;
 use relume_protocol::units::{seconds, size, span};
 
@@ -57,18 +58,31 @@ impl Status {
     }
 
     pub fn at_risk_core_seconds(&self) -> f64 {
-        self.jobs.iter().filter_map(|job| job.at_risk_core_seconds).fold(0.0, |sum, it| sum + it)
+        self.runnable().filter_map(|job| job.at_risk_core_seconds).fold(0.0, |sum, it| sum + it)
     }
 
     /// Those in trouble, then those that run by what they would lose, then those that have finished.
     pub fn jobs_by_urgency(&self) -> Vec<&JobStatus> {
-        let troubled: std::collections::HashSet<_> =
-            self.findings.iter().filter_map(|it| Some(&it.about.as_ref()?.job_id)).collect();
-        let mut jobs: Vec<_> = self.jobs.iter().collect();
+        self.by_urgency(self.jobs.iter().collect())
+    }
+
+    /// The jobs that have an open finding, and the wholes of those that are parts.
+    pub fn troubled_jobs(&self) -> std::collections::HashSet<JobId> {
+        let ids = self.findings.iter().filter_map(|it| Some(&it.about.as_ref()?.job_id));
+        ids.flat_map(|id| id.whole().map(|(whole, _)| whole).into_iter().chain([id.clone()])).collect()
+    }
+
+    pub fn by_urgency<'a>(&self, mut jobs: Vec<&'a JobStatus>) -> Vec<&'a JobStatus> {
+        let troubled = self.troubled_jobs();
         jobs.sort_by_cached_key(|job| {
-            let is_troubled = troubled.contains(&job.job_id) || job.note.is_some() || job.state == "lost";
+            let is_troubled = troubled.contains(&job.job_id) || job.is_troubled();
             // By the minute, so that rows do not trade places with every sample.
-            (job.finished, !is_troubled, std::cmp::Reverse(job.at_risk_core_seconds.map(|it| it as u64 / 60)))
+            (
+                job.finished,
+                !is_troubled,
+                std::cmp::Reverse(job.at_risk_core_seconds.map(|it| it as u64 / 60)),
+                job.known_since,
+            )
         });
         jobs
     }
@@ -91,9 +105,10 @@ impl NodeStatus {
         format!("{heard}{standing}")
     }
 
-    pub const HEADER: [&str; 6] = ["NODE", "STATE", "PROCESSES", "CPU", "FREE MEMORY", "SLOTS"];
+    pub const HEADER: [&str; 8] =
+        ["NODE", "STATE", "PROCESSES", "CPU", "FREE MEMORY", "SLOTS", "MEMORY RESERVED", "GPUS"];
 
-    pub fn row(&self) -> [String; 6] {
+    pub fn row(&self) -> [String; 8] {
         [
             self.node.to_string(),
             self.state(),
@@ -101,6 +116,12 @@ impl NodeStatus {
             or_dash(self.load.cpu_busy_share, percent),
             or_dash(self.load.memory_available_bytes, size),
             or_dash(self.standing.slots, |slots| format!("{} of {slots}", self.standing.slots_used)),
+            or_dash(self.standing.memory_bytes, |total| {
+                format!("{} of {}", size(self.standing.memory_reserved_bytes), size(total))
+            }),
+            or_dash(self.standing.sound_gpus.filter(|&gpus| gpus > 0 || !self.gpus.is_empty()), |gpus| {
+                format!("{} of {gpus}", self.standing.gpus_reserved)
+            }),
         ]
     }
 }
@@ -110,15 +131,30 @@ fn of(limit: Option<String>) -> String {
 }
 
 impl JobStatus {
+    /// A job that waits for others has a note too, and nothing is amiss with it.
+    pub fn is_troubled(&self) -> bool {
+        (self.note.is_some() && self.state != "blocked") || self.state == "lost"
+    }
+
     pub fn place(&self) -> String {
-        match &self.nodes[..] {
-            [first, others @ ..] if !others.is_empty() => format!("{first} +{}", others.len()),
-            _ => or_dash(self.node.as_ref(), ToString::to_string),
+        match (&self.nodes[..], &self.replicas[..]) {
+            (_, copies @ [_, _, ..]) => Vec::from_iter(copies.iter().map(|node| node.as_str())).join(" and "),
+            ([first, others @ ..], _) if !others.is_empty() => format!("{first} +{}", others.len()),
+            (nodes, _) => or_dash(self.node.as_ref().or(nodes.first()), ToString::to_string),
         }
     }
 
     pub fn progress(&self) -> String {
-        or_dash(self.step, |step| format!("{step}{}", of(self.total.map(|total| total.to_string()))))
+        let steps =
+            || or_dash(self.step, |step| format!("{step}{}", of(self.total.map(|total| total.to_string()))));
+        self.sweep.as_ref().map_or_else(steps, |sweep| sweep.words())
+    }
+
+    /// The same for a terminal, where a sweep has a bar.
+    pub fn progress_with_bar(&self) -> String {
+        self.sweep
+            .as_ref()
+            .map_or_else(|| self.progress(), |sweep| format!("{} {}", sweep.bar(), sweep.words()))
     }
 
     pub fn cpu(&self) -> String {

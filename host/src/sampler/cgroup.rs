@@ -103,7 +103,7 @@ fn tightest(lineage: Vec<Group>, limit: fn(&Group) -> Option<u64>) -> Option<(Gr
     lineage.into_iter().filter_map(|group| limit(&group).map(|limit| (group, limit))).min_by_key(|it| it.1)
 }
 
-fn machine_bytes(proc: &mut Proc) -> Option<u64> {
+pub fn machine_bytes(proc: &mut Proc) -> Option<u64> {
     kib_to_bytes(numbers(proc.read("meminfo").unwrap_or_default(), ["MemTotal:"])[0])
 }
 

@@ -9,12 +9,14 @@ use relume_protocol::event::{Action, ActionKind, Actor, Departure, Entry, EventK
 use relume_protocol::id::{ActionId, JobId, NodeName};
 
 use super::SLOTS;
+use super::workflows::Workflows;
 
 #[derive(Default)]
 pub struct Checks {
     pub broken: Option<String>,
     pub counts: BTreeMap<String, u64>,
     pub story: Vec<String>,
+    pub workflows: Workflows,
     /// For each job that has begun to migrate: the placement that it is leaving, and its step at the order.
     pub migrations: HashMap<JobId, (u32, u64)>,
     /// It tells which entries count.
@@ -58,8 +60,21 @@ impl Checks {
         self.cluster.jobs.values().any(|job| job.about.job == name)
     }
 
+    /// Without their tasks and copies.
     pub fn finished_jobs(&self) -> usize {
-        self.finished.len()
+        self.finished.iter().filter(|job| job.whole().is_none()).count()
+    }
+
+    /// By their names.
+    pub fn held_jobs(&self) -> Vec<String> {
+        self.cluster.held().keys().map(|id| self.cluster.jobs[*id].about.job.clone()).collect()
+    }
+
+    pub fn result_kept(&mut self, job: &JobId, winner: u32) {
+        if let Some(promise) = self.workflows.keep(job, winner) {
+            self.fail(promise.into());
+        }
+        self.count(format!("result kept: of copy {winner}"));
     }
 
     pub fn drained_nodes(&self) -> impl Iterator<Item = NodeName> {
@@ -90,7 +105,7 @@ impl Checks {
             }
             _ => None,
         });
-        let is_new = |job: &&Job| job.is_queued() && job.allocation.is_none() && job.cancel.is_none();
+        let is_new = |job: &&Job| job.is_in_line() && job.parts.is_none();
         for job in placed.clone().filter(is_new) {
             let is_passed = |other: &Job| {
                 other.terms().priority > job.terms().priority
@@ -157,6 +172,11 @@ impl Checks {
 
     fn follow(&mut self, job: &JobId, what: &EventKind, is_current: bool) {
         let is_submitted = self.cluster.jobs.get(job).is_some_and(|job| job.submitted.is_some());
+        if let Some(promise) =
+            self.cluster.jobs.get(job).and_then(|job| self.workflows.follow(&self.cluster, job, what))
+        {
+            self.fail(promise.into());
+        }
         match what {
             EventKind::ActionStarted(action) if action.actor != Actor::Runner => {
                 let is_allowed =
@@ -212,10 +232,18 @@ impl Checks {
                 let is_first = self.finished.insert(job.clone());
                 self.require(is_first, || "one owner: a job finished twice".into());
                 // A successor knows from the store only that the job has failed.
-                let is_for_its_journal =
-                    ["cannot be recorded", "had ended so"].iter().any(|words| detail.contains(words));
+                let is_for_its_journal = ["cannot be recorded", "had ended so", " failed"]
+                    .iter()
+                    .any(|words| detail.contains(words));
+                let (is_copy, whole) =
+                    (self.cluster.jobs[job].is_copy(), job.whole().map_or_else(|| job.clone(), |it| it.0));
+                if let Some(cause) =
+                    ["gives way", "carries on"].into_iter().find(|cause| is_copy && detail.contains(cause))
+                {
+                    self.count(format!("copy ended: {cause}"));
+                }
                 let is_right = *outcome == Outcome::Succeeded
-                    || (*outcome == Outcome::Cancelled && self.cancelled.contains(job))
+                    || (*outcome == Outcome::Cancelled && (is_copy || self.cancelled.contains(&whole)))
                     || (is_for_its_journal && self.was_drawn(&["RunnerDiskFull"]));
                 self.require(is_right, || format!("a job finishes: one {outcome}, since {detail}"));
                 self.open_actions.retain(|_, open| open != job);
@@ -289,7 +317,7 @@ impl Checks {
     }
 
     pub fn conclude(mut self, jobs: usize, is_harmless: bool) -> Self {
-        let (finished, undelivered) = (self.finished.len(), self.undelivered.len());
+        let (finished, undelivered) = (self.finished_jobs(), self.undelivered.len());
         self.require(finished == jobs, || format!("a job finishes: only {finished} of {jobs} did"));
         self.require(undelivered == 0, || {
             format!("nothing is lost quietly: {undelivered} events never came")

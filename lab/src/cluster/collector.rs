@@ -193,15 +193,24 @@ impl Process {
 
     /// A submission is repeated until the journal has it, as its user would. Any other ask is made once.
     fn take_ask(&mut self, net: &mut Net, asks: &mut Vec<ApiRequest>) {
-        asks.retain(|ask| !matches!(ask, ApiRequest::Submit(job, _) if net.checks.has_job(&job.name)));
-        let (Some(ask), true) = (asks.first().cloned(), self.outbox.is_empty()) else { return };
-        if !matches!(ask, ApiRequest::Submit(..)) {
+        asks.retain(
+            |ask| !matches!(ask, ApiRequest::SubmitWith(new, _) if net.checks.has_job(&new.job.name)),
+        );
+        let (Some(mut ask), true) = (asks.first().cloned(), self.outbox.is_empty()) else { return };
+        if let ApiRequest::SubmitWith(new, after) = &mut ask {
+            let look_up = |name: &String| {
+                self.controller.cluster.jobs_called(name).first().map(|job| job.as_dependency())
+            };
+            let Some(found) = new.after.iter().map(look_up).collect() else { return };
+            *after = found;
+            net.checks.workflows.expect(&new.job.name, after);
+        } else {
             asks.remove(0);
         }
         let admission = Admission {
             controller: &self.controller,
             now: Now { monotonic: net.now - self.started, time: net.time() },
-            encrypt: &|job, text| net.key.encrypt(job.as_str(), text),
+            encrypt: &|name, text| net.key.encrypt(name, text),
             allow_root_jobs: false,
         };
         for (mut what, about) in

@@ -11,9 +11,9 @@ use relume_agent::reports::is_in_reach;
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_control::controller::Beater;
 use relume_control::health::{Health, Summary};
-use relume_protocol::command::{AgentCommand, Expiry, Join, Start, ToAgent};
+use relume_protocol::command::{AgentCommand, Expiry, Join, ToAgent};
 use relume_protocol::event::{Departure, Entry, Event, EventKind, JobRef, Origin};
-use relume_protocol::health::{Counts, Hosts, NodeReport, REPORT_EVERY};
+use relume_protocol::health::{Counts, FullReport, Hosts, NodeReport, Offer, REPORT_EVERY};
 use relume_protocol::id::{FindingId, JobId, NodeName};
 use relume_protocol::job_file::Layout;
 use relume_protocol::sample::JobSample;
@@ -38,7 +38,7 @@ struct Agent {
     /// What waits for Kafka.
     health: VecDeque<Health>,
     /// The last report that was sent in full.
-    full: Option<NodeReport>,
+    full: Option<FullReport>,
 }
 
 pub struct Host {
@@ -258,6 +258,7 @@ impl Host {
             if reaches_kafka && is_in_reach(&report) {
                 self.runners.iter_mut().for_each(|runner| runner.assured_until = net.now + ASSURED_FOR);
             }
+            let report = FullReport { report, offer: Some(Offer::default()) };
             let abridged = agent.full.as_ref().and_then(|full| report.abridged(full));
             if abridged.is_none() {
                 agent.full = reaches_kafka.then(|| report.clone());
@@ -286,7 +287,7 @@ impl Host {
                 }
             }
             Ok(ToAgent::Duty { duty: AgentCommand::Start(start), .. }) => {
-                self.start(net, agent, *start, Vec::new())
+                self.start(net, agent, (*start).into())
             }
             Ok(ToAgent::Duty { duty: AgentCommand::Join(join), .. }) => self.join(net, agent, *join),
             Ok(ToAgent::Duty { duty: AgentCommand::Evict { job_id, placement }, .. }) => {
@@ -303,11 +304,13 @@ impl Host {
         }
     }
 
-    fn join(&mut self, net: &mut Net, agent: &mut Agent, Join { start, nodes, .. }: Join) {
+    fn join(&mut self, net: &mut Net, agent: &mut Agent, join: Join) {
+        if join.nodes.first().is_none_or(|first| *first == self.name) {
+            return self.start(net, agent, join);
+        }
+        let start = join.start;
         let (job, placement) = (start.about.job_id.clone(), start.placement);
-        if nodes[0] == self.name {
-            self.start(net, agent, start, nodes);
-        } else if !agent.known.insert((job.clone(), placement)) {
+        if !agent.known.insert((job.clone(), placement)) {
         } else if net.store.borrow().is_up() && net.now >= self.store_back_at.get() {
             net.checks.helper_started(job, placement, self.name.clone());
             self.helpers.push(Helper { about: start.about, placement, back_at: net.now });
@@ -317,16 +320,19 @@ impl Host {
         }
     }
 
-    fn start(&mut self, net: &mut Net, agent: &mut Agent, start: Start, nodes: Vec<NodeName>) {
+    fn start(&mut self, net: &mut Net, agent: &mut Agent, Join { start, nodes, winner, .. }: Join) {
         let (about, placement) = (start.about.clone(), start.placement);
         if !agent.known.insert((about.job_id.clone(), placement)) {
             return;
         }
         net.checks.placed(&about.job_id, placement);
-        match Stay::claim(net, start, &self.store_back_at) {
+        match Stay::claim(net, start, winner, &self.store_back_at) {
             Ok((stay, place, attempts)) => {
-                let layout =
-                    Layout { nodes: Some(nodes.len() as u32), min_nodes: None, ..net.layouts[&about.job] };
+                let layout = Layout {
+                    nodes: Some(nodes.len() as u32),
+                    min_nodes: None,
+                    ..net.layouts.get(&about.job).copied().unwrap_or_default()
+                };
                 let runner = Runner::start(
                     net,
                     &self.name,

@@ -13,6 +13,7 @@ mod runner;
 mod slurm;
 mod stay;
 mod store;
+mod workflows;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -23,7 +24,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_bus::ClusterKey;
-use relume_control::admission::ApiRequest;
+use relume_control::admission::{ApiRequest, NewSubmission};
 use relume_control::health::Health;
 use relume_protocol::event::{Entry, Gang, JobRef, Priority, Terms};
 use relume_protocol::id::{JobId, NodeName};
@@ -41,7 +42,7 @@ const TICKS_IN_A_SECOND: u32 = 4;
 /// Faults begin before this, and are over by the second.
 const FAULTS_UNTIL: Duration = Duration::from_secs(60);
 const CALM_FROM: Duration = Duration::from_secs(130);
-const FINISHED_BY: Duration = Duration::from_secs(600);
+const FINISHED_BY: Duration = Duration::from_secs(1200);
 /// Kafka takes a silent collector's partitions away after this long.
 const SESSION: Duration = Duration::from_secs(8);
 /// Of each node.
@@ -199,7 +200,11 @@ impl World {
                 Layout::default()
             };
             layouts.insert(job.name.clone(), layout);
-            (at, ApiRequest::Submit(Box::new(job), Gang::of(layout)))
+            let mut new = NewSubmission::of(job, Gang::of(layout));
+            if seed.is_multiple_of(3) {
+                workflows::draw(&mut random, number, &mut new);
+            }
+            (at, ApiRequest::SubmitWith(Box::new(new), Vec::new()))
         };
         let submissions = (0..jobs).map(submit).collect();
         Self {
@@ -262,6 +267,7 @@ impl World {
         }
         if net.now > CALM_FROM && self.asks.is_empty() {
             self.asks.extend(net.checks.drained_nodes().map(ApiRequest::Undrain));
+            self.asks.extend(net.checks.held_jobs().into_iter().map(|job| ApiRequest::Cancel { job }));
         }
         for (index, collector) in self.collectors.iter_mut().enumerate() {
             collector.tick(net, self.leadership == Some(index), &mut self.asks);

@@ -26,12 +26,16 @@ pub struct Stay {
 }
 
 impl Stay {
-    /// Also returns the job's place, and its attempts so far.
+    /// With a `winner`, it keeps that copy's result and runs nothing. Also returns the job's place, and its attempts so far.
     pub(super) fn claim(
         net: &mut Net,
         Start { about, placement, action, .. }: Start,
+        winner: Option<u32>,
         store_back_at: &Rc<Cell<Duration>>,
     ) -> Result<(Self, Place, u32), FenceError> {
+        if let Some(winner) = winner {
+            net.checks.result_kept(&about.job_id, winner);
+        }
         let route = Route {
             store: net.store.clone(),
             back_at: store_back_at.clone(),
@@ -39,7 +43,7 @@ impl Stay {
             has_written: false,
         };
         let mut fence = Fence::open(route, Some(placement), net.random.u64(1..))?;
-        let (attempts, finished) = claim::take_over(&mut fence)?;
+        let (attempts, finished) = claim::take_over(&mut fence, winner)?;
         let stay = Self {
             placement,
             fence,

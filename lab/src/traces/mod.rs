@@ -10,6 +10,7 @@ pub mod replication;
 mod rules;
 #[cfg(test)]
 mod tests;
+pub mod workflows;
 mod workload;
 
 pub use workload::Workload;

@@ -59,7 +59,7 @@ impl Default for Guards {
     }
 }
 
-fn read_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+pub(super) fn read_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     parse_duration(&String::deserialize(input)?).map_err(D::Error::custom)
 }
 

@@ -1,5 +1,7 @@
 //! The `[users]` and `[[modes_for]]` tables, which treat one user's jobs apart from another's.
 
+use std::time::Duration;
+
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -19,11 +21,19 @@ pub struct UserLimits {
     /// Bytes of journal entries, through each agent and through each collector's API.
     #[serde(deserialize_with = "read_size")]
     pub journal_per_hour: u64,
+    /// A job that has been next in its line for this long goes before those of all other users.
+    #[serde(deserialize_with = "super::guards::read_duration")]
+    pub age_after: Duration,
 }
 
 impl Default for UserLimits {
     fn default() -> Self {
-        Self { max_actions_per_hour: None, max_jobs: 25_000, journal_per_hour: 64 << 20 }
+        Self {
+            max_actions_per_hour: None,
+            max_jobs: 25_000,
+            journal_per_hour: 64 << 20,
+            age_after: Duration::from_secs(3600),
+        }
     }
 }
 

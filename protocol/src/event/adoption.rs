@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Gang, Submitted};
+use super::{Entry, Gang, Needs, Submitted};
 use crate::id::NodeName;
 
 /// What the attempt's agent knows of it. It is one event, so that the job is never seen as queued on the way.
@@ -12,12 +12,14 @@ pub struct Adoption {
     /// The attempt's `attempt_started` and `partition_noted`, as its runner wrote them.
     #[schema(value_type = Vec<Object>)]
     pub entries: Vec<Entry>,
-    /// Of a submitted job, like the next two.
+    /// Of a submitted job, like the next three.
     #[serde(flatten)]
     #[schema(value_type = Object)]
     pub submitted: Option<Submitted>,
     #[serde(default)]
     pub gang: Gang,
+    #[serde(default)]
+    pub needs: Needs,
     /// By node rank, if it has several.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<NodeName>,

@@ -5,6 +5,7 @@
 mod action;
 mod adoption;
 mod allows;
+mod demands;
 mod entry;
 mod finding;
 mod gang;
@@ -23,6 +24,7 @@ use crate::text::word_enum;
 pub use action::{Action, ActionKind, Actor, Outcome, Reason, Refusal, Trigger};
 pub use adoption::Adoption;
 pub use allows::{Allows, Capability};
+pub use demands::{Demands, Dependency, Needs, Replicas, Strain, Sweep};
 pub use entry::{Entry, Origin};
 pub use finding::{Culprit, Finding, FindingKind, Loss, Wait};
 pub use gang::Gang;
@@ -282,6 +284,15 @@ pub enum EventKind {
         by: String,
     },
     JobAdopted(Adoption),
+    /// It comes just before the `job_submitted` of a job that asks for more than slots.
+    DemandsNoted(Demands),
+    /// The job strains other devices than its earlier runs did. The rates are its means so far.
+    StrainMeasured {
+        #[serde(flatten)]
+        strain: Strain,
+        disk_bytes_per_second: u64,
+        network_bytes_per_second: u64,
+    },
     /// An event of a newer release.
     #[serde(other)]
     Unknown,

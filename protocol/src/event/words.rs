@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{
-    Action, ActionKind, Departure, Destination, Event, EventKind, Finding, FindingKind, Outcome, Plan,
-    Reason, ResumeVerdict, Wait,
+    Action, ActionKind, Demands, Departure, Destination, Event, EventKind, Finding, FindingKind, Outcome,
+    Plan, Reason, Replicas, ResumeVerdict, Wait,
 };
 use crate::text::Plain;
 use crate::units::{seconds, size, span};
@@ -163,11 +163,16 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         EventKind::ControllerElected { term, collector } => {
             format!("{collector} is the controller for term {term}")
         }
+        EventKind::JobFinished { outcome, attempts: 0, detail } if !detail.is_empty() => {
+            format!("the job {}: {detail}", ended(*outcome))
+        }
         EventKind::JobFinished { outcome, attempts, detail } => {
-            let verb = if *outcome == Outcome::Cancelled { "was cancelled" } else { outcome.as_str() };
-            let (plural, colon) =
-                (if *attempts == 1 { "" } else { "s" }, if detail.is_empty() { "" } else { ": " });
-            format!("the job {verb} after {attempts} attempt{plural}{colon}{detail}")
+            let colon = if detail.is_empty() { "" } else { ": " };
+            format!(
+                "the job {} after {}{colon}{detail}",
+                ended(*outcome),
+                count(*attempts as usize, "attempt")
+            )
         }
         EventKind::PartitionNoted { partition } => format!("it runs in the partition {partition}"),
         EventKind::JobAdopted(adoption) => format!(
@@ -176,8 +181,43 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         ),
         EventKind::NodeForgotten { by, .. } => format!("{by} removed the node from the site"),
         EventKind::TokenRevoked { token, by } => format!("{by} revoked the token {token}"),
+        EventKind::DemandsNoted(demands) => asked_for(demands),
+        EventKind::StrainMeasured { disk_bytes_per_second, network_bytes_per_second, .. } => {
+            format!(
+                "it moves {} of storage and {} of network in a second",
+                size(*disk_bytes_per_second),
+                size(*network_bytes_per_second)
+            )
+        }
         EventKind::Unknown => "an event of a newer release".into(),
     }
+}
+
+/// `succeeded`, `failed`, `was cancelled`.
+pub fn ended(outcome: Outcome) -> &'static str {
+    if outcome == Outcome::Cancelled { "was cancelled" } else { outcome.as_str() }
+}
+
+fn asked_for(Demands { needs, after, sweep, replicas }: &Demands) -> String {
+    let ids: Vec<_> = after.iter().map(|it| &it.job_id).collect();
+    let parts = [
+        sweep.as_ref().map(|sweep| count(sweep.tasks.len() - sweep.skipped.len(), "task")),
+        replicas.map(|replicas| match replicas {
+            Replicas::Auto => "a replica if a node is idle".into(),
+            Replicas::Count(copies) => format!("{copies} copies"),
+        }),
+        needs.cpus.map(|cpus| count(cpus as usize, "CPU")),
+        needs.memory_bytes.map(|bytes| format!("{} of memory", size(bytes))),
+        needs.gpus.map(|gpus| count(gpus as usize, "GPU")),
+        needs.is_repeatable.then(|| "another start if its node is lost".into()),
+        (!ids.is_empty()).then(|| format!("a start after {}", list(&ids))),
+    ];
+    format!("it asks for {}", Vec::from_iter(parts.into_iter().flatten()).join(", "))
+}
+
+/// `1 task`, `2 tasks`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// With commas, and cut short after the first few.

@@ -3,18 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use super::written::{EXAMPLES, Written};
-use super::{Defaults, Format, IfIgnored, Job, Layout, Task, WrittenLayout, resolve};
+use super::{Defaults, Format, IfIgnored, Job, Layout, Task, WrittenLayout, WrittenNeeds, resolve};
+use crate::event::{Needs, Replicas};
 use crate::settings_file::{SettingsError, SettingsFile};
 
+#[derive(Clone)]
 pub struct JobFile {
     /// Flags of the command line are applied here.
     pub written: Written,
     /// `checkpoint.if_ignored`. Other programs build a [`Written`] field by field, so that type takes no new ones.
     pub if_ignored: Option<String>,
     pub written_layout: WrittenLayout,
+    pub written_needs: WrittenNeeds,
     pub(super) path: Option<PathBuf>,
     pub(super) file: SettingsFile,
     pub(super) task: Option<Task>,
+    /// The name is that of one task already.
+    pub(super) is_name_final: bool,
 }
 
 impl JobFile {
@@ -32,10 +37,40 @@ impl JobFile {
     }
 
     fn parse(path: Option<&Path>, file: SettingsFile) -> Result<Self, SettingsError> {
-        let (written, if_ignored) =
-            file.parse_apart_from(&WrittenLayout::KEYS, "checkpoint", "if_ignored")?;
-        let written_layout = file.parse()?;
-        Ok(Self { written, if_ignored, written_layout, path: path.map(Path::to_owned), file, task: None })
+        let apart = [&WrittenLayout::KEYS[..], &WrittenNeeds::KEYS].concat();
+        let (written, if_ignored) = file.parse_apart_from(&apart, "checkpoint", "if_ignored")?;
+        Ok(Self {
+            written,
+            if_ignored,
+            written_layout: file.parse()?,
+            written_needs: file.parse()?,
+            path: path.map(Path::to_owned),
+            file,
+            task: None,
+            is_name_final: false,
+        })
+    }
+
+    pub fn needs(&self) -> Result<Needs, SettingsError> {
+        self.written_needs.needs(&self.file)
+    }
+
+    /// `None` for a single copy.
+    pub fn replicas(&self) -> Result<Option<Replicas>, SettingsError> {
+        self.written_needs.replicas(&self.file)
+    }
+
+    /// A job file with these settings, the command line's among them. It lacks the keys that only `relume submit` reads.
+    pub fn to_text(&self) -> String {
+        const HAS_TOML_TYPES: &str = "the settings were read from TOML, or from text";
+        let mut table = toml::Table::try_from(&self.written).expect(HAS_TOML_TYPES);
+        table.extend(toml::Table::try_from(&self.written_layout).expect(HAS_TOML_TYPES));
+        if let Some((toml::Value::Table(checkpoint), word)) =
+            table.get_mut("checkpoint").zip(self.if_ignored.clone())
+        {
+            checkpoint.insert("if_ignored".into(), word.into());
+        }
+        table.to_string()
     }
 
     pub fn if_ignored(&self) -> Result<IfIgnored, SettingsError> {
@@ -56,6 +91,16 @@ impl JobFile {
     /// Whether the job has a name of its user's choosing, in a key or as that of its file.
     pub fn is_named(&self) -> bool {
         self.path.is_some() || self.written.name.is_some()
+    }
+
+    /// As it is written, or else after the file or the program.
+    pub fn name(&self) -> String {
+        let program = || Path::new(self.written.command.first()?).file_name();
+        let named_after = self.path.as_deref().and_then(Path::file_stem).or_else(program);
+        self.written
+            .name
+            .clone()
+            .unwrap_or_else(|| named_after.unwrap_or_default().to_string_lossy().into_owned())
     }
 
     /// The job's working directory.

@@ -1,6 +1,6 @@
 //! How a job is spread over nodes.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::event::Gang;
 use crate::settings_file::{SettingsError, SettingsFile};
@@ -48,7 +48,7 @@ impl Gang {
 }
 
 /// The keys of a [`Layout`], as the job's author wrote them.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WrittenLayout {
     pub nodes: Option<u32>,

@@ -3,7 +3,9 @@
 mod defaults;
 mod file;
 mod layout;
+mod needs;
 mod resolve;
+mod row;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,8 @@ use crate::text::word_enum;
 pub use defaults::Defaults;
 pub use file::JobFile;
 pub use layout::{Launch, Layout, OnLagging, WrittenLayout};
+pub use needs::{WrittenNeeds, WrittenResources};
+pub use row::{Row, plain_title, sweep_name, task_name};
 pub use task::{TASK_PLACEHOLDER, Task};
 pub use written::{Paths, Written, WrittenCheckpoint, WrittenRequest};
 

@@ -1,6 +1,6 @@
 //! Checks a written job and fills in its defaults.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use regex::bytes::{Regex, RegexBuilder};
@@ -30,6 +30,8 @@ pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Re
     check_command("command", &written.command, file)?;
     job_file.if_ignored()?;
     job_file.layout()?;
+    job_file.needs()?;
+    job_file.replicas()?;
     if format == Format::Criu {
         let folder = dump_folder(&mut written, job_file.task, file)?;
         defaults.paths = vec![format!("{}/{DUMP_PREFIX}*", glob::Pattern::escape(&folder))];
@@ -53,13 +55,9 @@ pub fn resolve(job_file: &JobFile, format: Format, mut defaults: Defaults) -> Re
         (None, None) => defaults.resume(&written.command),
     };
 
-    let named_after = job_file
-        .path
-        .as_deref()
-        .and_then(Path::file_stem)
-        .or_else(|| Path::new(&written.command[0]).file_name());
-    let name = written.name.unwrap_or_else(|| named_after.unwrap_or_default().to_string_lossy().into_owned());
+    let name = job_file.name();
     let name = match job_file.task {
+        _ if job_file.is_name_final => name,
         Some(task) if job_file.is_named() => task.distinguish(&name, "-"),
         Some(Task(index)) => format!("{name}-{index}"),
         None => name,

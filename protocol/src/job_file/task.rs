@@ -39,17 +39,13 @@ fn has_placeholder(text: &str) -> bool {
 }
 
 /// The settings in which `{task}` counts, but for the name.
-fn texts(written: &mut Written) -> Vec<&mut String> {
+pub(super) fn texts(written: &mut Written) -> Vec<&mut String> {
     let mut texts: Vec<&mut String> = written.command.iter_mut().collect();
     texts.extend(written.resume.iter_mut().flatten());
     texts.extend(written.resume_args.iter_mut().flatten());
     texts.extend(&mut written.progress.log);
     if let Some(checkpoint) = &mut written.checkpoint {
-        match &mut checkpoint.path {
-            Some(Paths::One(path)) => texts.push(path),
-            Some(Paths::Several(paths)) => texts.extend(paths),
-            None => {}
-        }
+        texts.extend(checkpoint.path.iter_mut().flat_map(Paths::as_mut_slice));
         if let Some(request) = &mut checkpoint.request {
             texts.extend(request.command.iter_mut().flatten());
             texts.extend(&mut request.file);

@@ -1,10 +1,10 @@
 //! The job file as its author wrote it.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::settings_file::Examples;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Written {
     pub name: Option<String>,
@@ -19,7 +19,7 @@ pub struct Written {
     pub slurm: WrittenSlurm,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenCheckpoint {
     pub format: Option<String>,
@@ -30,14 +30,23 @@ pub struct WrittenCheckpoint {
     pub save_within: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a glob, or a list of globs")]
 pub enum Paths {
     One(String),
     Several(Vec<String>),
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+impl Paths {
+    pub fn as_mut_slice(&mut self) -> &mut [String] {
+        match self {
+            Self::One(path) => std::slice::from_mut(path),
+            Self::Several(paths) => paths,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenRequest {
     pub signal: Option<String>,
@@ -47,7 +56,7 @@ pub struct WrittenRequest {
     pub stops: bool,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenProgress {
     pub log: Option<String>,
@@ -57,7 +66,7 @@ pub struct WrittenProgress {
     pub start_within: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct WrittenSlurm {
     pub requeue: bool,
@@ -75,6 +84,11 @@ pub const EXAMPLES: Examples = &[
     ("min_nodes", "min_nodes = 1"),
     ("launch", r#"launch = "each""#),
     ("on_lagging", r#"on_lagging = "restart" or "continue""#),
+    ("replicas", r#"replicas = 2 or "auto""#),
+    ("resources", r#"[resources], with cpus = 4, memory = "8GiB" or gpus = 1 below it"#),
+    ("resources.cpus", "cpus = 4"),
+    ("resources.memory", r#"memory = "8GiB""#),
+    ("resources.gpus", "gpus = 1"),
     ("checkpoint", r#"[checkpoint], with path = "ck/state.*" below it"#),
     ("checkpoint.format", r#"format = "files""#),
     ("checkpoint.path", r#"path = "ck/state.*""#),

@@ -22,7 +22,7 @@ use relume_protocol::settings_file::SettingsError;
 use crate::checkpoint::formats;
 use adapter::{Adapter, Application, Invocation};
 pub use adapter::{Input, Launch, Refusal};
-pub use command_line::quote_for_shell;
+pub use command_line::{program_name, quote_for_shell};
 
 /// The first that recognises a command has it.
 const APPLICATIONS: &[Application] = &[

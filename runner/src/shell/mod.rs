@@ -56,6 +56,12 @@ const CHECK_EVERY: Duration = Duration::from_millis(25);
 /// How long a finished `relume run` waits for its last events to reach the bus.
 const FAREWELL: Duration = Duration::from_secs(3);
 
+pub struct Ended {
+    pub status: u8,
+    /// The controller has said that the site's journal has the job's success.
+    pub is_success_recorded: bool,
+}
+
 enum Message {
     Input(Box<Input>),
     Signal(Caught),
@@ -96,10 +102,16 @@ struct Shell<W> {
     requests: u64,
     unnoted_partition: Option<String>,
     exit_status: Option<u8>,
+    has_succeeded: bool,
 }
 
-pub fn run(runner: Runner, agent: Connection, observe: bool, on_event: impl FnMut(&Event)) -> io::Result<u8> {
-    let Runner { adapted, id, journal, past, tracker, state, place, frames } = runner;
+pub fn run(
+    runner: Runner,
+    agent: Connection,
+    observe: bool,
+    on_event: impl FnMut(&Event),
+) -> io::Result<Ended> {
+    let Runner { adapted, id, journal, past, tracker, state, place, frames, awaits_record } = runner;
     let job = &adapted.job;
     let (messages, inbox) = channel();
     let processes = ProcessTree::found()?;
@@ -213,11 +225,12 @@ pub fn run(runner: Runner, agent: Connection, observe: bool, on_event: impl FnMu
         is_ending,
         requests: 0,
         exit_status: None,
+        has_succeeded: false,
         adapted,
         id,
     };
     shell.carry_out(effects);
-    Ok(shell.run(&inbox))
+    Ok(shell.run(&inbox, awaits_record))
 }
 
 /// The inbox outlives every thread that matters, so a send that fails is of no consequence.
@@ -230,7 +243,7 @@ fn teller<T, F: Fn(T) -> Message + Clone>(
 }
 
 impl<W: FnMut(&Event)> Shell<W> {
-    fn run(mut self, inbox: &Receiver<Message>) -> u8 {
+    fn run(mut self, inbox: &Receiver<Message>, awaits_record: bool) -> Ended {
         let mut tick_at = Duration::ZERO;
         let status = loop {
             if let Some(status) = self.exit_status {
@@ -259,7 +272,7 @@ impl<W: FnMut(&Event)> Shell<W> {
         };
         self.input.finish();
         self.spread = None;
-        self.say_farewell(inbox);
+        let is_success_recorded = self.say_farewell(inbox, awaits_record && self.has_succeeded);
         // Until Slurm's TERM has come, the batch script would go on to its next line.
         let deadline = Instant::now() + FAREWELL;
         while self.surroundings.steps().is_some()
@@ -269,23 +282,33 @@ impl<W: FnMut(&Event)> Shell<W> {
         {
             std::thread::sleep(FAREWELL / 100);
         }
-        status
+        Ended { status, is_success_recorded }
     }
 
     /// Nobody waits at a terminal for a submitted job, so its runner stays until its last word is on the bus.
-    fn say_farewell(&mut self, inbox: &Receiver<Message>) {
+    /// Returns whether the controller has sent that word back, if it `awaits_record`.
+    fn say_farewell(&mut self, inbox: &Receiver<Message>, awaits_record: bool) -> bool {
         let deadline = Instant::now() + FAREWELL;
-        let stays = self.surroundings.placement().is_some();
-        while !self.recorder.is_all_confirmed()
-            && (Instant::now() < deadline || (stays && !self.is_ending.load(Ordering::Relaxed)))
-        {
-            if let Ok(Message::Agent(message)) = inbox.recv_timeout(FAREWELL / 10)
-                && let FromAgent::Confirmed(confirmed) = *message
-            {
-                self.recorder.confirmed(confirmed);
+        let (stays, mut is_recorded) = (self.surroundings.placement().is_some(), false);
+        loop {
+            let is_in_time = Instant::now() < deadline;
+            let awaits_bus = !self.recorder.is_all_confirmed()
+                && (is_in_time || (stays && !self.is_ending.load(Ordering::Relaxed)));
+            if is_recorded || !(awaits_bus || (awaits_record && is_in_time)) {
+                break;
+            }
+            if let Ok(Message::Agent(message)) = inbox.recv_timeout(FAREWELL / 10) {
+                match *message {
+                    FromAgent::Confirmed(confirmed) => self.recorder.confirmed(confirmed),
+                    FromAgent::Entry(entry) => is_recorded = awaits_record && entry.is_from_runner(),
+                    _ => {}
+                }
             }
         }
-        self.recorder.sync();
+        if !is_recorded {
+            self.recorder.sync();
+        }
+        is_recorded
     }
 
     fn step(&mut self, input: Input) {
@@ -313,6 +336,7 @@ impl<W: FnMut(&Event)> Shell<W> {
                     self.record(EventKind::PartitionNoted { partition });
                 }
                 if has_succeeded {
+                    self.has_succeeded = true;
                     // A job that had to be restarted may owe its peak to a leak.
                     if self.supervisor.attempt() == 1 {
                         self.facts.learned.usual_peak_bytes = Some(self.facts.peak_bytes);

@@ -22,12 +22,28 @@ pub enum ClaimRequest {
     Close(Outcome),
 }
 
-/// Makes this runner the job's owner. Returns the number of earlier attempts, and the job's outcome if it has finished.
-pub fn take_over(fence: &mut Fence<impl Log>) -> Result<(u32, Option<Outcome>), FenceError> {
-    match fence.take_over() {
-        Ok(attempt) => Ok((attempt - 1, None)),
-        Err(FenceError::Finished { outcome, attempts }) => Ok((attempts, Some(outcome))),
-        Err(error) => Err(error),
+/// Makes this runner the job's owner. Returns the number of earlier attempts, and how the job has ended if it has. One
+/// whose `winner` has had its result kept ends here.
+pub fn take_over(
+    fence: &mut Fence<impl Log>,
+    winner: Option<u32>,
+) -> Result<(u32, Option<(Outcome, String)>), FenceError> {
+    match (fence.take_over(), winner) {
+        (Ok(attempt), None) => Ok((attempt - 1, None)),
+        (Ok(_), Some(winner)) => {
+            fence.finish(Outcome::Succeeded)?;
+            Ok((
+                0,
+                Some((
+                    Outcome::Succeeded,
+                    format!("copy {winner} has finished first, and its result is kept"),
+                )),
+            ))
+        }
+        (Err(FenceError::Finished { outcome, attempts }), _) => {
+            Ok((attempts, Some((outcome, "it had ended so under an earlier runner".into()))))
+        }
+        (Err(error), _) => Err(error),
     }
 }
 

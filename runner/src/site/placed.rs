@@ -4,16 +4,16 @@
 //! cannot run the job fences no other. Until then, what goes wrong goes to the agent by standard error.
 
 use std::fs::{self, OpenOptions};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use relume_host::process::close_inherited;
 use relume_protocol::command::Start;
-use relume_protocol::event::{Event, Gang, Outcome};
+use relume_protocol::event::{Event, Gang, Needs, Outcome};
 use relume_protocol::id::{self, JobId, NodeName};
-use relume_protocol::job_file::JobFile;
+use relume_protocol::job_file::{JobFile, Row, Task, sweep_name};
 use relume_protocol::settings_file::SettingsError;
-use relume_protocol::submission::Submission;
+use relume_protocol::submission::{Submission, output_path};
 use relume_store::fence::{Fence, FenceError};
 use relume_store::{Access, Store, StoreError};
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,8 @@ use crate::applications::AdaptedJob;
 use crate::checkpoint::{Tracker, standing_of};
 use crate::journal::{self, Journal, JournalError, Record};
 use crate::members::sealed::JobKey;
-use crate::site::User;
+use crate::site::copies::Copies;
+use crate::site::{User, limits};
 use crate::socket::Address;
 use crate::store_lease::StoreLease;
 use crate::supervisor::Placed;
@@ -48,10 +49,30 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 pub struct Assignment {
     pub start: Start,
     pub submission: Submission,
+    pub role: Role,
+    pub needs: Needs,
+    /// The UUIDs of its GPUs.
+    pub cards: Vec<String>,
     pub store: Access,
     pub agent: Address,
     /// For a job of several nodes.
     pub membership: Option<Membership>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Role {
+    Job,
+    /// Of a sweep. That of an array has no row.
+    Task {
+        columns: Vec<String>,
+        values: Vec<String>,
+    },
+    /// Of a replicated job.
+    Copy,
+    /// It runs nothing, and moves the result of this copy into a replicated job's folder.
+    Keeper {
+        winner: u32,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -69,19 +90,46 @@ pub fn placement_mark(job: &JobId, placement: u32) -> String {
     format!("{job}.{placement}")
 }
 
-/// Where the job's output goes, and relume's own lines about it.
-pub fn output_path(folder: &Path, job: &JobId) -> PathBuf {
-    folder.join(format!("relume-{job}.out"))
+fn brief(error: SettingsError) -> String {
+    format!("{:?}: {}", error.path, error.problem)
+}
+
+/// The job file as this task or copy runs it. A task's variables are added to the `submission`.
+fn job_file(submission: &mut Submission, id: &JobId, role: &Role) -> Result<JobFile, Failure> {
+    let mut file = JobFile::from_text(&submission.path, &submission.text).map_err(brief)?;
+    match (role, id.whole()) {
+        (Role::Task { columns, values }, Some((_, task))) => {
+            let row = Row { task: Task(task), columns, values };
+            file.assign_row(&sweep_name(&file.name()), row);
+            submission.environment.extend(row.variables());
+        }
+        (Role::Copy, Some((job, copy))) => {
+            let folder = Copies { folder: &file.folder().map_err(brief)?, job: &job }.provide(copy)?;
+            let path = folder.join(submission.path.file_name().unwrap_or_default());
+            file = JobFile::from_text(&path, &submission.text).map_err(brief)?;
+        }
+        _ => {}
+    }
+    Ok(file)
+}
+
+fn open_output(path: &Path) -> Result<fs::File, Failure> {
+    let open = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        OpenOptions::new().create(true).append(true).open(path)
+    };
+    Ok(open().map_err(|cause| format!("cannot write {path:?}: {cause}"))?)
 }
 
 /// Reads its assignment, and runs the job until it ends or leaves. `on_event` gets each event, and the job's folder.
 pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     close_inherited()?;
     let _ = rustix::thread::set_name(c"relume-runner");
-    let Assignment { start, mut submission, store, agent, membership } =
+    let Assignment { start, mut submission, role, needs, cards, store, agent, membership } =
         serde_json::from_reader(std::io::stdin())?;
     rustix::stdio::dup2_stdin(fs::File::open("/dev/null")?)?;
     let (id, placement) = (start.about.job_id.clone(), start.placement);
+    let unenforced = limits::impose(&placement_mark(&id, placement), needs);
     if start.uid != rustix::process::geteuid().as_raw() {
         let user = User::find(&start.uid.to_string())?;
         store.provide_for(&id, user.uid, user.gid);
@@ -92,20 +140,20 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     }
     rustix::process::umask(rustix::fs::Mode::from_bits_truncate(submission.umask & 0o077));
     submission.environment.insert(PLACEMENT_VARIABLE.into(), placement_mark(&id, placement));
-    let brief = |error: SettingsError| format!("{:?}: {}", error.path, error.problem);
-    let file = JobFile::from_text(&submission.path, &submission.text).map_err(brief)?;
+    limits::announce(needs, &cards, &mut submission.environment);
+    let file = job_file(&mut submission, &id, &role)?;
+    let home = submission.path.parent().unwrap_or(&submission.path).to_owned();
+    let winner = if let Role::Keeper { winner } = role { Some(winner) } else { None };
+    if let Some(winner) = winner {
+        Copies { folder: &home, job: &id }.keep(winner)?;
+    }
     let adapted = AdaptedJob::new(file, Some(submission.environment))?;
     let placements = adapted.job.folder.join(identity::STATE_FOLDERS).join(id.as_str());
     let adapted = adapted.in_workspace(placements.join(crate::WORKSPACE)).map_err(brief)?;
     let job = &adapted.job;
     crate::check_host(job)?;
 
-    let path = output_path(&job.folder, &id);
-    let output = OpenOptions::new()
-        .create(true)
-        .append(true)
-        .open(&path)
-        .map_err(|cause| format!("cannot write {path:?}: {cause}"))?;
+    let output = open_output(&output_path(&home, &id))?;
     let state = placements.join(placement.to_string());
     let open_store = || match store.is_empty() {
         true => Store::of_job(&Access::folder(&placements), &"store".parse()?).map_err(Failure::from),
@@ -122,7 +170,7 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
             "the job needs several nodes, and this site's controller has given it one; upgrade that".into()
         );
     }
-    if !start.has_run {
+    if !start.has_run && winner.is_none() {
         crate::check_guess(&adapted, &state)?;
     }
     let (mut journal, mut past) = match Journal::open(&state) {
@@ -141,21 +189,23 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
                 .into(),
         );
     }
-    let (attempts, mut finished) = match super::claim::take_over(&mut fence) {
+    let (attempts, mut finished) = match super::claim::take_over(&mut fence, winner) {
         // The order came late or twice, and the job has its runner.
         Err(FenceError::Fenced(_)) => return Ok(()),
         taken => taken?,
     };
     detach()?;
+    unenforced.iter().for_each(|sentence| tracing::warn!("{sentence}"));
     if membership.is_some() {
         super::helper::end_predecessors(&id, placement);
     }
     let allows = job.allows(false);
-    if attempts > 0 && !allows.restart && !allows.resume && finished.is_none() {
-        tracing::warn!("the job may have run on another node, and its settings allow no restart");
-        finished = Some(Outcome::Failed);
+    if attempts > 0 && !allows.restart && !allows.resume && !needs.is_repeatable && finished.is_none() {
+        finished = Some((
+            Outcome::Failed,
+            "it may have run on another node, and its settings allow no restart".into(),
+        ));
     }
-
     past.attempts = attempts;
     let mut standings = Vec::new();
     for earlier in (1..placement).map(|earlier| journal::peek(&placements.join(earlier.to_string()))) {
@@ -177,16 +227,15 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     {
         crate::start_over(tracker, None, &mut journal)?;
     }
-    let place = Place::Site(
-        Placed { placement, action: start.action, finished },
-        Arc::new(StoreLease::new(store, placement, fence)),
-        membership,
-    );
+    let lease = Arc::new(StoreLease::new(store, placement, fence));
+    let place = Place::Site(Placed { placement, action: start.action, finished }, lease.clone(), membership);
     let folder = job.folder.clone();
-    Runner { adapted, id, journal, past, tracker, state, place, frames: None }.run(
-        connection,
-        false,
-        |event| on_event(event, &folder),
-    )?;
+    // After a later placement the log stays, since an earlier runner may yet come back and must find itself fenced.
+    let awaits_record = matches!(role, Role::Task { .. }) && placement == 1;
+    let runner = Runner { adapted, id, journal, past, tracker, state, place, frames: None, awaits_record };
+    if crate::shell::run(runner, connection, false, |event| on_event(event, &folder))?.is_success_recorded {
+        let _ = fs::remove_dir_all(placements);
+        lease.store.remove();
+    }
     Ok(())
 }

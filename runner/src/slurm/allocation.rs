@@ -13,6 +13,7 @@ use relume_protocol::job_file::Task;
 use super::SlurmError;
 use super::commands::Commands;
 use super::fate::History;
+use super::suitability::{FIELDS, NodeView};
 use super::view::{JobView, is_closed, setting, steps_from, value};
 use crate::supervisor::Fate;
 
@@ -198,15 +199,17 @@ impl Allocation {
         let partitions: BTreeSet<_> = components.iter().filter_map(|view| view.text("Partition")).collect();
         for partition in partitions {
             let in_it = components.iter().filter(|view| view.text("Partition") == Some(partition));
-            let needed = self.hosts(in_it, "NodeList")?;
-            let nodes = self.client.ask(&["sinfo", "-h", "-N", "-p", partition, "-o", "%N %T"])?;
-            let is_usable = |(name, state): &(&str, &str)| {
-                !excluded.contains(*name) && !state.ends_with('*') && !is_closed(state)
+            let needed = self.hosts(in_it.clone(), "NodeList")?;
+            let nodes = self.client.ask(&["sinfo", "-h", "-N", "-p", partition, "-O", FIELDS])?;
+            let is_usable = |node: &NodeView| {
+                !excluded.contains(node.name)
+                    && !node.state.ends_with('*')
+                    && !is_closed(node.state)
+                    && in_it.clone().any(|view| node.suits(view))
             };
-            let usable: Vec<_> =
-                nodes.lines().filter_map(|line| line.split_once(' ')).filter(is_usable).collect();
-            let has_room = |(name, state): &(&str, &str)| {
-                !own.contains(*name) && (state.starts_with("idle") || state.starts_with("mix"))
+            let usable: Vec<_> = nodes.lines().filter_map(NodeView::parse).filter(is_usable).collect();
+            let has_room = |node: &NodeView| {
+                !own.contains(node.name) && in_it.clone().any(|view| node.has_room_for(view))
             };
             if usable.len() < needed.len() {
                 return Err(SlurmError::TooFewNodes {

@@ -21,7 +21,9 @@ pub enum SlurmError {
     NoRequeue,
     #[error("the job was submitted for {0} by name")]
     RequiredNode(String),
-    #[error("without {node}, the partition {partition} has too few nodes for the job")]
+    #[error(
+        "without {node}, the partition {partition} has too few nodes for the job, with its features and GPUs"
+    )]
     TooFewNodes { node: String, partition: String },
     #[error("the other nodes of the partition {0} are full")]
     PartitionFull(String),

@@ -17,10 +17,13 @@ pub mod nodes;
 mod script;
 pub(crate) mod steps;
 pub mod succession;
+mod suitability;
 mod term_probe;
 mod view;
 pub(crate) mod working;
 
 pub use allocation::{Allocation, array_task};
+pub use commands::Commands;
 pub use error::SlurmError;
 pub use script::BatchScript;
+pub use view::setting;

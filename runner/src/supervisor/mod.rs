@@ -191,7 +191,7 @@ impl Supervisor {
     pub fn start(mut settings: Settings) -> (Self, Vec<Effect>) {
         let ending = if settings.was_killed { Ending::Abrupt } else { Ending::Unobserved };
         let (finished, arrival) = match &mut settings.place {
-            Place::Site(placed) => (placed.finished, placed.action.take()),
+            Place::Site(placed) => (placed.finished.clone(), placed.action.take()),
             Place::Local | Place::Slurm(_) => (None, None),
         };
         let saves = Saves::taking(settings.place.batch().and_then(|batch| batch.save_time));
@@ -222,7 +222,7 @@ impl Supervisor {
             effects: Vec::new(),
         };
         match finished {
-            Some(outcome) => supervisor.finish(outcome, "it had ended so under an earlier runner".into(), 0),
+            Some((outcome, detail)) => supervisor.finish(outcome, detail, 0),
             None => supervisor.effects.push(Effect::Choose { ending, doubt_last: false, follows: true }),
         }
         let effects = std::mem::take(&mut supervisor.effects);

@@ -27,8 +27,8 @@ pub struct Placed {
     pub placement: u32,
     /// The migration or the takeover that has brought the job here.
     pub action: Option<Action>,
-    /// How the store's log says that the job has ended.
-    pub finished: Option<Outcome>,
+    /// How the job has ended, and why, if nothing is to run.
+    pub finished: Option<(Outcome, String)>,
 }
 
 impl Place {

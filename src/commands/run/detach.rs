@@ -14,14 +14,13 @@ use rustix::fs::{FileType, Stat};
 
 use crate::daemon::Wrong;
 use crate::narrate;
-
-const OUTPUT: &str = "output.log";
+use crate::progress_of::DETACHED_OUTPUT;
 
 /// Returns once the job runs, or has failed to start.
 pub fn start(state: &Path) -> anyhow::Result<ExitCode> {
     let (known, is_live) = journal::inspect(state).unwrap_or_default();
     anyhow::ensure!(!is_live, JournalError::Locked(state.to_owned()));
-    let path = state.join(OUTPUT);
+    let path = state.join(DETACHED_OUTPUT);
     let mut output = std::fs::create_dir_all(state)
         .and_then(|()| OpenOptions::new().read(true).append(true).create(true).open(&path))
         .with_context(|| {

@@ -28,14 +28,7 @@ impl JobChoice {
     pub fn load(self) -> anyhow::Result<(AdaptedJob, PathBuf)> {
         let array_task = slurm::array_task();
         let mut file = JobFile::read(self.job_file.map(|path| task::fill(array_task, path)).as_deref())?;
-        if !self.command.is_empty() {
-            file.written.command = self.command;
-        }
-        set(&mut file.if_ignored, self.flags.if_ignored.clone());
-        set(&mut file.written_layout.nodes, self.flags.nodes);
-        set(&mut file.written_layout.min_nodes, self.flags.min_nodes);
-        set(&mut file.written_layout.launch, self.flags.launch.clone());
-        self.flags.apply(&mut file.written);
+        self.flags.apply_to(&mut file, self.command);
         if let Some(array_task) = array_task {
             file.assign(array_task);
         }
@@ -48,9 +41,9 @@ impl JobChoice {
 }
 
 /// Each takes the place of its key in the job file, and is checked with it.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Job settings")]
-struct JobFlags {
+pub struct JobFlags {
     /// The job's name
     #[arg(long)]
     name: Option<String>,
@@ -90,7 +83,7 @@ struct JobFlags {
     /// The time without progress that is a hang: a duration, or auto
     #[arg(long, value_name = "D")]
     stall_after: Option<String>,
-    /// How many nodes of a Slurm allocation the job works on. The rest are spares
+    /// How many nodes the job works on. The rest of a Slurm allocation are spares
     #[arg(long, value_name = "N")]
     nodes: Option<u32>,
     /// With no spare left, go on with as few nodes as this
@@ -109,6 +102,18 @@ fn set<T>(key: &mut Option<T>, flag: Option<T>) {
 }
 
 impl JobFlags {
+    /// An empty `command` leaves the file's.
+    pub fn apply_to(self, file: &mut JobFile, command: Vec<String>) {
+        if !command.is_empty() {
+            file.written.command = command;
+        }
+        set(&mut file.if_ignored, self.if_ignored.clone());
+        set(&mut file.written_layout.nodes, self.nodes);
+        set(&mut file.written_layout.min_nodes, self.min_nodes);
+        set(&mut file.written_layout.launch, self.launch.clone());
+        self.apply(&mut file.written);
+    }
+
     fn apply(self, job: &mut Written) {
         set(&mut job.name, self.name);
         set(&mut job.memory_limit, self.memory_limit);

@@ -21,8 +21,10 @@ use relume_collector::history::Writer;
 use relume_collector::{Collector, History, Http, Settings};
 use relume_control::controller::Rules;
 use relume_protocol::config::{Guards, Mode, parse_address};
+use relume_protocol::event::Event;
 use relume_protocol::id::JobId;
 use relume_protocol::units::parse_interval;
+use relume_runner::applications::AdaptedJob;
 use relume_runner::socket::Address;
 use relume_runner::{Begin, Connection, Runner};
 
@@ -30,7 +32,7 @@ use crate::daemon::Wrong;
 use crate::event_printer::EventPrinter;
 use crate::model_choice::ModelChoice;
 use crate::{local_jobs, narrate};
-pub use flags::JobChoice;
+pub use flags::{JobChoice, JobFlags};
 use slurm::Batch;
 use task::PathClaim;
 
@@ -43,6 +45,15 @@ const SEGMENT_SAMPLES: u32 = 600;
 #[command(after_help = "Examples:\n  relume run job.toml\n  \
     relume run --checkpoint 'ck/*.pt' --resume-arg=--from --resume-arg '{checkpoint}' -- python3 train.py")]
 pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    job: JobChoice,
+}
+
+#[derive(clap::Parser)]
+#[group(id = "RunOptions")]
+pub struct Options {
     /// The time between samples, unless a local agent sets it
     #[arg(long, value_name = "D", default_value = "1s", value_parser = parse_interval)]
     interval: Duration,
@@ -78,12 +89,20 @@ pub struct Args {
     listen: Option<String>,
     #[command(flatten)]
     model: ModelChoice,
-    #[command(flatten)]
-    job: JobChoice,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut adapted, state) = args.job.load()?;
+pub fn run(Args { options, job }: Args) -> anyhow::Result<ExitCode> {
+    let (adapted, state) = job.load()?;
+    protect(options, adapted, state, |_| {})
+}
+
+/// `on_event` sees each of the job's events.
+pub fn protect(
+    args: Options,
+    mut adapted: AdaptedJob,
+    state: PathBuf,
+    mut on_event: impl FnMut(&Event),
+) -> anyhow::Result<ExitCode> {
     let model = args.model.load()?;
     let for_this_task = |path| task::fill(adapted.file.task(), path);
     let events = args.events.map(for_this_task);
@@ -137,7 +156,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             (Connection::over(agent.connect()?, runner.id())?, Some((agent, collector)))
         }
     };
-    let status = runner.run(connection, args.observe, |event| printer.see(event, &folder))?;
+    let status = runner.run(connection, args.observe, |event| {
+        on_event(event);
+        printer.see(event, &folder);
+    })?;
     if let Some((agent, collector)) = embedded {
         agent.stop();
         collector.stop();

@@ -2,6 +2,7 @@
 
 mod chart;
 mod traces;
+mod workflows;
 
 use std::io::Write;
 
@@ -33,6 +34,8 @@ enum Subject {
     Replication(traces::Replication),
     /// Replay a job log with drawn deadlines, and compare the queue's order with two others
     Deadlines(traces::Deadlines),
+    /// Draw workflows, and compare their critical paths' order with that of submission
+    Workflows(workflows::Args),
     /// Compare the peer watch's torus-tree with a ring and a binary tree, when random nodes are down
     Topology(TopologyArgs),
     /// Run controllers, runners and peer watch through seeded faults, and check relume's promises
@@ -73,6 +76,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         Some(Subject::Checkpoints(it)) => it.run(args.json, out),
         Some(Subject::Replication(it)) => it.run(args.json, out),
         Some(Subject::Deadlines(it)) => it.run(args.json, out),
+        Some(Subject::Workflows(it)) => it.run(args.json, out),
         Some(Subject::Cluster(cluster)) => run_cluster(cluster, args.json, out),
         Some(Subject::Topology(topology)) => compare(topology, args.json, out),
         None => compare(&clap::Parser::parse_from(["topology"]), args.json, out),

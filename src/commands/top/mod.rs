@@ -12,9 +12,8 @@ use ratatui::crossterm::event::{self, Event};
 use relume_protocol::units::parse_interval;
 
 use super::{explain, status};
-use crate::client::Client;
 use crate::daemon::{self, Wrong};
-use crate::source::Source;
+use crate::source::{Reach, Source};
 use screen::{News, Screen};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -36,25 +35,25 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             Wrong("`relume top` needs a terminal; `relume status` prints the same once".into()).into()
         );
     }
-    let client = args.source.client()?;
-    let screen = Screen::new(status::fetch(client.as_ref())?);
+    let reach = args.source.reach()?;
+    let screen = Screen::new(status::fetch(&reach)?);
     let stopping = daemon::signals()?;
-    let result = show(&mut ratatui::try_init()?, screen, client, args.interval, &stopping);
+    let result = show(&mut ratatui::try_init()?, screen, reach, args.interval, &stopping);
     ratatui::restore();
     result
 }
 
-fn fetch(client: Option<&Client>, explained: Option<&str>) -> anyhow::Result<News> {
-    let Some(id) = explained else { return Ok(News::Status(status::fetch(client)?)) };
+fn fetch(reach: &Reach, explained: Option<&str>) -> anyhow::Result<News> {
+    let Some(id) = explained else { return Ok(News::Status(status::fetch(reach)?)) };
     let mut text = Vec::new();
-    explain::print(&explain::fetch(client, id)?, &mut text)?;
+    explain::print(&explain::fetch(reach, id)?, &mut text)?;
     Ok(News::Explanation(String::from_utf8(text)?))
 }
 
 fn show(
     terminal: &mut DefaultTerminal,
     mut screen: Screen,
-    client: Option<Client>,
+    reach: Reach,
     interval: Duration,
     stopping: &Receiver<daemon::Told>,
 ) -> anyhow::Result<()> {
@@ -64,7 +63,7 @@ fn show(
         let mut explained: Option<String> = None;
         loop {
             explained = asked.recv_timeout(interval).unwrap_or(explained);
-            let news = fetch(client.as_ref(), explained.as_deref());
+            let news = fetch(&reach, explained.as_deref());
             if tell.send(news.unwrap_or_else(|error| News::Failure(format!("{error:#}")))).is_err() {
                 return;
             }

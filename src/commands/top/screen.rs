@@ -111,13 +111,13 @@ impl Screen {
                 job.place(),
                 job.state.clone(),
                 job.attempt.to_string(),
-                job.progress(),
+                job.progress_with_bar(),
                 job.cpu(),
                 job.memory(),
                 job.at_risk(),
                 kinds,
             ];
-            item(job.job_id.as_str(), !cells[8].is_empty() || job.note.is_some(), &cells)
+            item(job.job_id.as_str(), !cells[8].is_empty() || job.is_troubled(), &cells)
         });
         let findings = status.approvals.iter().chain(&status.findings).map(|event| {
             let cells = [

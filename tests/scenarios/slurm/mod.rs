@@ -7,6 +7,7 @@ mod members;
 mod preemption;
 mod site;
 mod steps;
+mod sweeps;
 
 use crate::harness::*;
 use cluster::*;

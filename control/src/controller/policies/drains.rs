@@ -13,7 +13,7 @@ use crate::cluster::Job;
 use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within};
 use crate::controller::capacity::Capacity;
 use crate::controller::context::Context;
-use crate::controller::members;
+use crate::controller::{members, replicas};
 
 /// Two losses with a job within this time are no chance.
 const REPEATED_WITHIN: Duration = Duration::from_secs(86_400);
@@ -64,7 +64,7 @@ fn jobs_on_drained_nodes<'a>(
     if jobs.is_empty() {
         return jobs;
     }
-    for job in cluster.jobs.values() {
+    for job in cluster.active() {
         let placed = job.placed_members().iter().map(|member| &member.node);
         let has_left = job.departing().is_none() || job.is_queued();
         let left = if has_left { job.moving().map(Action::leaving) } else { None };
@@ -122,6 +122,15 @@ fn evacuate(
     drain: &Action,
 ) {
     let (now, cause) = (context.now, Cause::Evacuation(job.about.job_id.clone()));
+    if let Some((outcome, detail)) = replicas::ending(context, job, "its node is being drained")
+        && replicas::survivor(context, job)
+            .and_then(Job::node)
+            .and_then(|node| context.cluster.nodes.get(node))
+            .is_some_and(|node| node.drain.is_none())
+        && context.is_up_to_date()
+    {
+        return context.finish_job(job, outcome, detail);
+    }
     let runners_node = match job.node() {
         Some(node) if job.is_on(&drain.node) || job.moves_by_itself() => node,
         _ => &drain.node,

@@ -2,7 +2,9 @@
 
 use relume_analytics::diagnoser::{Assessment, Harm, Symptom};
 use relume_protocol::config::Mode;
-use relume_protocol::event::{Action, ActionKind, Capability, EventKind, Outcome, Plan, Reason, Trigger};
+use relume_protocol::event::{
+    Action, ActionKind, Capability, EventKind, FindingKind, Outcome, Plan, Reason, Trigger,
+};
 use relume_protocol::id::NodeName;
 use relume_protocol::sample::Phase;
 use relume_protocol::units::seconds;
@@ -10,7 +12,7 @@ use relume_protocol::units::seconds;
 use super::proposals::{self, Proposal};
 use super::{FindingAges, incidents, leaks};
 use crate::cluster::Job;
-use crate::controller::actions::{self, ActionTracker, Cause, Wanted};
+use crate::controller::actions::{ActionTracker, Cause, Wanted};
 use crate::controller::capacity::{Capacity, NodeCapacity};
 use crate::controller::context::Context;
 use crate::controller::members;
@@ -103,7 +105,7 @@ fn consider(
     let is_hung = symptom.harm == Harm::Stalled;
     if is_hung && job.moving().is_some() && job.departing().is_none() && context.is_up_to_date() {
         // Its move waits for progress that will not come, and would keep the restart out.
-        return actions::end_all(context, job, None, Outcome::Failed, "it hangs where it has moved to");
+        return context.end_actions(job, None, Outcome::Failed, "it hangs where it has moved to");
     }
     let is_understood = match symptom.harm {
         Harm::Hindered { .. } => job.allows.has(Capability::Contention),
@@ -133,8 +135,17 @@ fn consider(
     {
         return;
     }
-    let escape =
-        if job.can_move() { proposals::escape(symptom, seen, lasted, summary.interval) } else { None };
+    // A limit that the job has asked for would follow it to any node.
+    let is_own_limit = match symptom.harm {
+        Harm::Hindered { kind: FindingKind::CpuThrottling, .. } => job.needs.cpus.is_some(),
+        Harm::Hindered { kind: FindingKind::MemoryPressure, .. } => job.needs.memory_bytes.is_some(),
+        _ => false,
+    };
+    let escape = if job.can_move() && !is_own_limit {
+        proposals::escape(symptom, seen, lasted, summary.interval)
+    } else {
+        None
+    };
     let must_ask =
         context.rules.mode_of(ActionKind::Restart, Some(job)) == Mode::Approve && job.allows.actions;
     let leak =

@@ -42,7 +42,7 @@ pub fn concerns(context: &Context, job: &JobRef) -> bool {
 
 /// Where there are jobs enough for an incident, a hang waits until every node has been sampled once more.
 pub fn may_be_beginning(context: &Context, lasted: Duration, interval: Duration) -> bool {
-    let mut running = context.cluster.jobs.values().filter(|job| job.is_running());
+    let mut running = context.cluster.active().filter(|job| job.is_running());
     lasted < interval + Duration::from_secs(1)
         && running.nth(context.rules.guards.incident_jobs - 1).is_some()
 }

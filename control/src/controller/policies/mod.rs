@@ -12,6 +12,7 @@ pub mod peers;
 mod planning;
 mod proposals;
 pub mod requests;
+mod strains;
 mod takeover;
 
 pub use adoptions::Adoptions;
@@ -19,4 +20,5 @@ pub use ages::FindingAges;
 pub use comparisons::Comparisons;
 pub use drains::Drains;
 pub use planning::Planner;
+pub use strains::Strains;
 pub use takeover::{Takeovers, order_cancel};

@@ -17,6 +17,7 @@ use relume_protocol::units::{seconds, span};
 use crate::cluster::Job;
 use crate::controller::context::{Context, Now};
 use crate::controller::scheduler::Scheduler;
+use crate::lengths::Lengths;
 use crate::predictors::unix_seconds;
 
 const HOUR: f64 = 3600.0;
@@ -75,6 +76,7 @@ impl Planner {
         {
             further_nodes.entry(&wrapper.about.job_id).or_default().push(node);
         }
+        let lengths = Lengths::new(cluster, predictors, liveness, context.now);
         let threats = threats(context);
         let rates_of = |job: &Job| {
             let id = &job.about.job_id;
@@ -107,12 +109,19 @@ impl Planner {
                 }
                 _ => None,
             };
-            let remaining = predictors.remaining(job, seen, now);
+            let remaining = if job.is_sweep() {
+                lengths.left(job, usize::MAX)
+            } else {
+                predictors.remaining(job, seen, now)
+            };
             let end = match remaining {
                 Some(left) if seen.is_some() && job.submitted.is_none() => end(job, left, now),
                 _ => None,
             };
-            let lateness = lateness(job, scheduler.start_in_s(job).unwrap_or(0.0), remaining, now);
+            let start_in_s = scheduler.start_in_s(job).unwrap_or(0.0);
+            // A sweep is late once, and not with each of its tasks.
+            let lateness =
+                if job.part_of.is_none() { lateness(job, start_in_s, remaining, now) } else { None };
             [cadence, end, lateness].into_iter().flatten().map(|what| (what, &job.about))
         });
         for (what, about) in said.take(MOST_RECORDS) {

@@ -3,7 +3,7 @@
 use relume_protocol::event::{Action, ActionKind, Outcome, Plan, Refusal};
 
 use crate::cluster::{Job, Request};
-use crate::controller::actions::{self, ActionTracker, save_within};
+use crate::controller::actions::{ActionTracker, save_within};
 use crate::controller::capacity::{Capacity, NodeCapacity};
 use crate::controller::context::Context;
 use crate::controller::guards;
@@ -22,7 +22,7 @@ pub fn answer(context: &mut Context, actions: &mut ActionTracker, capacity: &mut
         match plan(context, actions, capacity, request) {
             Ok((job, action)) => {
                 if action.is_takeover() {
-                    actions::end_all(context, job, None, Outcome::Cancelled, "the job was moved by force");
+                    context.end_actions(job, None, Outcome::Cancelled, "the job was moved by force");
                 }
                 actions.begin(context, capacity, Some(&job.about), action);
             }
@@ -93,7 +93,7 @@ fn plan<'a>(
         || (actions.is_busy(job) && !is_forced_move)
     {
         Err((Refusal::Busy, "another action is under way".into()))
-    } else if let Some(objection) = guards::undeclared(&planned, job.allows) {
+    } else if let Some(objection) = guards::undeclared(&planned, job) {
         Err(objection)
     } else if is_move && !planned.is_move() {
         let nodes = match &action.to {

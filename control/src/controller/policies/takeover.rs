@@ -13,14 +13,15 @@ use relume_protocol::event::{
     Action, ActionKind, Departure, Entry, EventKind, Outcome, Plan, Reason, Trigger,
 };
 use relume_protocol::id::{JobId, NodeName};
+use relume_protocol::submission::sealed_for_part;
 
 use super::peers::is_out_of_reach;
 use crate::cluster::{Job, Member, Placement};
-use crate::controller::actions::{self, ActionTracker, Cause, Wanted};
+use crate::controller::actions::{ActionTracker, Cause, Wanted};
 use crate::controller::capacity::{Capacity, Unrecorded};
 use crate::controller::context::{Context, Effect};
 use crate::controller::liveness::{Beater, GATHERING, ORDER_LIFE};
-use crate::controller::{members, scheduler};
+use crate::controller::{members, replicas, scheduler};
 use crate::hash::QuickMap;
 
 /// The store is first read as soon as one report is overdue, so that the third witness is ready with the other two.
@@ -128,9 +129,8 @@ impl Takeovers {
     ) -> Vec<Runner<'a>> {
         let now = context.now.monotonic;
         let mut doubtful = Vec::new();
-        for (id, job) in
-            context.cluster.jobs.iter().filter(|(_, job)| job.outcome().is_none() && !job.is_queued())
-        {
+        for job in context.cluster.active().filter(|job| !job.is_queued()) {
+            let id = &job.about.job_id;
             let Some(placement) = job.placement() else { continue };
             let runner = |Member { node, has_started, .. }: &'a Member| Runner {
                 job,
@@ -174,7 +174,10 @@ impl Takeovers {
         let helper = runner.is_helper().then(|| node.clone());
         let beater = Beater { job: id.clone(), placement: placement.number, helper };
         let is_still = context.liveness.has_stopped_beating(now, &beater, has_started);
-        context.output.effects.push(Effect::Probe(beater));
+        // Most short tasks end before any report lists them.
+        if listed != Some(false) || !context.now.is_within(PROBE_AFTER, placement.time) {
+            context.output.effects.push(Effect::Probe(beater));
+        }
         if listed != Some(false) {
             self.forget_absence(id, node);
             let detail = format!(
@@ -213,7 +216,8 @@ impl Takeovers {
     /// its live node has long not shown has no runner to finish it.
     fn repeat_cancels(&mut self, context: &mut Context) {
         let now = context.now.monotonic;
-        for (id, job) in context.cluster.jobs.iter().filter(|(_, job)| job.cancel.is_some()) {
+        for job in context.cluster.active().filter(|job| job.cancel.is_some()) {
+            let id = &job.about.job_id;
             let summary = job.node().and_then(|node| context.liveness.summary(now, node));
             let without_it = summary.filter(|it| it.is_live && it.jobs.iter().all(|seen| seen.job.id != *id));
             match without_it {
@@ -222,7 +226,7 @@ impl Takeovers {
                     if self.absent_for(now, id, &summary.node) > ORDER_LIFE + 3 * summary.period() =>
                 {
                     let detail = "it was told to stop, and its node has no runner for it";
-                    actions::finish_job(context, job, Outcome::Cancelled, detail.into());
+                    context.finish_job(job, Outcome::Cancelled, detail.into());
                     continue;
                 }
                 Some(_) => {}
@@ -244,24 +248,31 @@ fn is_listed(context: &Context, Runner { job, node, placement, .. }: Runner) -> 
 }
 
 fn order_start(context: &mut Context, Runner { job, node, placement, .. }: Runner) {
-    if let Some(submitted) = &job.submitted {
-        let start = Start {
-            about: job.about.clone(),
-            uid: submitted.uid,
-            placement: placement.number,
-            has_run: job.has_run,
-            action: job.moving().cloned(),
-            sealed: submitted.sealed.clone(),
-        };
-        let command = match job.gang.nodes {
-            1 => AgentCommand::Start(Box::new(start)),
-            _ => {
-                let nodes = job.members().iter().map(|member| member.node.clone()).collect();
-                AgentCommand::Join(Box::new(Join { start, nodes, slots: submitted.slots }))
-            }
-        };
-        context.order_agent(node, command);
-    }
+    let Some(submitted) = &job.submitted else { return };
+    let of_whole = context
+        .cluster
+        .whole_of(&job.about.job_id)
+        .and_then(|(whole, index)| Some((whole.submitted.as_ref()?, index)));
+    let start = Start {
+        about: job.about.clone(),
+        uid: submitted.uid,
+        placement: placement.number,
+        has_run: job.has_run,
+        action: job.moving().cloned(),
+        sealed: of_whole
+            .map_or_else(|| submitted.sealed.clone(), |(whole, index)| sealed_for_part(&whole.sealed, index)),
+    };
+    let command = match (job.gang.nodes, job.winner()) {
+        (1, None) => AgentCommand::Start(Box::new(start)),
+        (1, Some((winner, _))) => {
+            AgentCommand::Join(Box::new(Join { winner: Some(*winner), ..start.into() }))
+        }
+        _ => {
+            let nodes = job.members().iter().map(|member| member.node.clone()).collect();
+            AgentCommand::Join(Box::new(Join { nodes, slots: submitted.slots, ..start.into() }))
+        }
+    };
+    context.order_agent(node, command);
 }
 
 fn take_over(
@@ -272,22 +283,19 @@ fn take_over(
     (trigger, detail): Loss,
 ) {
     if job.cancel.is_some() {
-        actions::finish_job(context, job, Outcome::Cancelled, format!("it was told to stop, and {detail}"));
+        context.finish_job(job, Outcome::Cancelled, format!("it was told to stop, and {detail}"));
+    } else if let Some((outcome, detail)) = replicas::ending(context, job, &detail) {
+        context.finish_job(job, outcome, detail);
     } else if !placement.has_started {
         let (node, placement) = (node.clone(), placement.number);
         let ended = EventKind::PlacementEnded { node, placement, reason: Departure::RunnerLost, detail };
         context.record(ended, Some(&job.about));
-    } else if !job.allows.restart && trigger == Trigger::RunnerLost {
+    } else if !job.may_be_taken_over() && trigger == Trigger::RunnerLost {
         // On a node that is merely out of reach it may yet finish, and nothing is gained by giving it up.
-        actions::finish_job(
-            context,
-            job,
-            Outcome::Failed,
-            format!("{detail}, and its settings allow no restart"),
-        );
+        context.finish_job(job, Outcome::Failed, format!("{detail}, and its settings allow no restart"));
     } else if actions.is_busy(job) {
         context.output.wants_reconcile = !job.actions.is_empty();
-        actions::end_all(context, job, None, Outcome::Failed, &detail);
+        context.end_actions(job, None, Outcome::Failed, &detail);
     } else {
         // Until there is a node to go to, the old runner keeps the job: it may yet come back.
         let to = match job.gang.nodes {
@@ -317,6 +325,7 @@ fn replace_member(context: &mut Context, capacity: &mut Capacity, job: &Job, act
     let leaving = action.leaving();
     let Some(to) = capacity.choose_node(context.now, job, |it| !job.is_on(&it.node)) else { return };
     members::reserve(capacity, job, std::slice::from_ref(&to));
+    members::give_up_replicas(context, capacity, &to, job);
     let seat = |member: &Member| if member.node == *leaving { to.clone() } else { member.node.clone() };
     let nodes = job.members().iter().map(seat).collect();
     context.record(EventKind::MembersChosen { placement: job.placement_number(), nodes }, Some(&job.about));
@@ -325,7 +334,7 @@ fn replace_member(context: &mut Context, capacity: &mut Capacity, job: &Job, act
 }
 
 fn repeat_replacements(context: &mut Context) {
-    for job in context.cluster.jobs.values().filter(|job| job.live_placement().is_some()) {
+    for job in context.cluster.active().filter(|job| job.live_placement().is_some()) {
         if let Some((node, entry)) = job.node().zip(job.replacement.as_ref())
             && context.now.is_within(TELL_FOR, entry.event.time)
         {
@@ -349,6 +358,7 @@ fn compare_placements(context: &mut Context) -> Unrecorded {
                         || job.live_placement().is_none()
                         || !job.is_on(&report.node),
                 ),
+                None if cluster.outcome_of(job_id).is_some() => (false, true),
                 None => (true, cluster.has_abandoned(job_id)),
             };
             if is_ahead {

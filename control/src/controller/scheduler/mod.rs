@@ -1,23 +1,28 @@
 //! Gives nodes to the jobs that have none.
 
+mod order;
 mod preemption;
+mod shares;
+mod workflows;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use relume_analytics::diagnoser::Assessment;
 use relume_analytics::forecast::Remaining;
-use relume_analytics::queue::{self, Placer, Room, Waiting};
-use relume_protocol::event::{Departure, Outcome, Priority, Reason};
-use relume_protocol::health::Hosts;
+use relume_analytics::queue::{self, Placer, Room, Size, Waiting};
+use relume_protocol::event::{Departure, EventKind, Outcome, Priority, Reason, Replicas};
 use relume_protocol::id::{JobId, NodeName};
 
-use super::actions::{self, ActionTracker};
-use super::capacity::Capacity;
+use super::actions::ActionTracker;
+use super::capacity::{Capacity, NodeCapacity};
 use super::context::{Context, Now};
-use super::members;
-use crate::cluster::{FailedStart, Job};
+use super::{members, replicas};
+use crate::cluster::{FailedStart, Job, Parts, Resources};
 use crate::hash::QuickMap;
+use order::Turn;
+use shares::Shares;
+use workflows::Workflows;
 
 /// How many jobs one pass tries to place.
 const LOOK_AHEAD: usize = 500;
@@ -32,35 +37,87 @@ const ENDLESS_S: f64 = 1e9;
 pub struct Scheduler {
     /// In how many seconds each reservation of the last pass begins.
     starts: HashMap<JobId, f64>,
+    workflows: Workflows,
 }
 
 /// One pass over the jobs that wait their turn.
 struct QueuePass<'a, 'c> {
     context: &'a mut Context<'c>,
     capacity: &'a mut Capacity,
-    /// Each with whether it may start just now.
-    jobs: &'a [(&'a Job, bool)],
     tries: usize,
+    /// The jobs with `replicas = "auto"` that have started.
+    replicable: Vec<&'c Job>,
 }
 
-impl Placer<usize> for QueuePass<'_, '_> {
-    fn may_use(&self, &job: &usize, machine: usize) -> bool {
-        let owner = self.jobs[job].0.submitted.as_ref().map_or(0, |it| it.uid);
-        self.capacity.nodes[machine].hosts.includes(owner)
+impl<'c> Placer<Turn<'c>> for QueuePass<'_, 'c> {
+    fn may_use(&self, turn: &Turn, machine: usize) -> bool {
+        self.capacity.nodes[machine].could_run(turn.job)
     }
 
-    fn start(&mut self, &job: &usize, fits: &dyn Fn(usize) -> bool) -> Vec<usize> {
-        let (job, may_start) = self.jobs[job];
-        if !may_start || self.tries >= LOOK_AHEAD {
+    fn start(&mut self, &Turn { job, task }: &Turn<'c>, fits: &dyn Fn(usize) -> bool) -> Vec<usize> {
+        if self.tries >= LOOK_AHEAD || !may_start(self.context.now, self.capacity, job) {
             return Vec::new();
         }
         self.tries += 1;
-        let free = self.capacity.ranked(self.context.now, job, |it| fits(it.number));
-        let Some(chosen) = free.get(..job.gang.nodes as usize) else { return Vec::new() };
-        let (machines, nodes) = chosen.iter().map(|it| (it.number, it.node.clone())).unzip();
-        members::place_on(self.context, self.capacity, job, nodes);
+        let part = task.map(|task| job.part(task));
+        let free = self.capacity.ranked(self.context.now, part.as_ref().unwrap_or(job), |it| fits(it.number));
+        let Some(chosen) = free.get(..machines(self.capacity, job)) else { return Vec::new() };
+        let (machines, nodes): (_, Vec<_>) = chosen.iter().map(|it| (it.number, it.node.clone())).unzip();
+        match job.parts.as_ref().and_then(Parts::replicas) {
+            Some(replicas) => {
+                for (copy, node) in (1..).zip(nodes) {
+                    members::place_on(self.context, self.capacity, &job.part(copy), vec![node]);
+                }
+                self.replicable.extend((replicas == Replicas::Auto).then_some(job));
+            }
+            None => members::place_on(self.context, self.capacity, part.as_ref().unwrap_or(job), nodes),
+        }
         machines
     }
+}
+
+impl QueuePass<'_, '_> {
+    /// Last of all, so that they get only what no other job has taken.
+    fn start_replicas(self) {
+        for job in self.replicable {
+            let replica = job.part(2);
+            let Some(node) = self.capacity.choose_node(self.context.now, &replica, NodeCapacity::is_idle)
+            else {
+                continue;
+            };
+            if let Some(room) = self.capacity.of_node(&node) {
+                room.replicas.push((replica.about.job_id.clone(), replica.resources()));
+            }
+            self.context.record(EventKind::JobPlaced { node, placement: 1 }, Some(&replica.about));
+        }
+    }
+}
+
+/// How many nodes a job starts on at once.
+fn machines(capacity: &Capacity, job: &Job) -> usize {
+    let copies = capacity.hosts_of(job).take(job.fixed_copies() as usize).count();
+    copies.max(job.gang.nodes as usize)
+}
+
+fn may_start(now: Now, capacity: &Capacity, job: &Job) -> bool {
+    let has_room = || capacity.hosts_of(job).any(|it| job.resources().fits_in(it.free()));
+    !is_backing_off(now, job) && (job.departing().is_some() || has_room())
+}
+
+/// How a queued job ends, if it is not to be placed any more.
+fn ending(context: &Context, job: &Job) -> Option<(Outcome, String)> {
+    match &job.parts {
+        Some(parts) if parts.winner.is_none() => parts.ending(job.cancel.is_some()),
+        _ if job.cancel.is_some() => Some((Outcome::Cancelled, "it was told to stop".into())),
+        _ => replicas::ending(context, job, "it has no node")
+            .or_else(|| Some((Outcome::Failed, last_refusal(context, job)?))),
+    }
+}
+
+/// A result is kept only once the other copies have stopped writing, as far as anyone hears of them.
+fn awaits_parts(context: &Context, job: &Job) -> bool {
+    let is_alive = |copy: &Job| context.liveness.lists(context.now.monotonic, copy);
+    job.parts.is_some() && (job.winner().is_none() || context.cluster.open_parts(job).any(is_alive))
 }
 
 impl Scheduler {
@@ -76,49 +133,60 @@ impl Scheduler {
         actions: &mut ActionTracker,
         capacity: &mut Capacity,
     ) {
-        let now = context.now;
-        let queued: Vec<&Job> = context.cluster.jobs.values().filter(|job| job.is_queued()).collect();
-        for job in queued.iter().filter(|job| job.gives_way && !job.actions.is_empty()) {
-            actions.stop_tracking(&job.about.job_id);
-            actions::end_all(context, job, None, Outcome::Succeeded, "it waits for room again");
-        }
-        let room = largest_rooms(capacity);
-        let may_start = |job: &Job| {
-            let fits =
-                |uid| room.iter().any(|&(hosts, free)| hosts.includes(uid) && free >= job.resources().cpus);
-            !is_backing_off(now, job)
-                && (job.submitted.as_ref().is_some_and(|it| fits(it.uid)) || job.departing().is_some())
-        };
-        let is_new = |job: &&Job| {
-            (!job.has_run || job.gives_way)
-                && job.moving().is_none()
-                && job.cancel.is_none()
-                && last_refusal(context, job).is_none()
-        };
-        let (mut new, mut others): (Vec<&Job>, Vec<&Job>) = queued.into_iter().partition(is_new);
-        others.retain(|job| job.cancel.is_some() || may_start(job) || last_refusal(context, job).is_some());
-        others.sort_by_key(|job| (job.cancel.is_none(), job.queue_position));
-        for job in others.into_iter().take(LOOK_AHEAD) {
-            match last_refusal(context, job) {
-                _ if job.cancel.is_some() => {
-                    actions::finish_job(context, job, Outcome::Cancelled, "it was told to stop".into())
+        let mut queued: Vec<&Job> = context.cluster.active().filter(|job| job.is_queued()).collect();
+        queued.sort_by_key(|job| job.queue_position);
+        let (mut turns, mut stalled, mut tries) = (Vec::new(), BTreeSet::new(), 0..LOOK_AHEAD);
+        for job in queued {
+            if job.gives_way && !job.actions.is_empty() {
+                actions.stop_tracking(&job.about.job_id);
+                context.end_actions(job, None, Outcome::Succeeded, "it waits for room again");
+            }
+            if let Some((outcome, detail)) = ending(context, job) {
+                context.finish_job(job, outcome, detail);
+            } else if !awaits_parts(context, job) {
+                // Whatever has turned this task away would turn the next away too.
+                stalled.extend(job.about.job_id.whole().map(|(whole, _)| whole));
+                if (!job.has_run || job.gives_way) && job.moving().is_none() && job.winner().is_none() {
+                    turns.push((Turn { job, task: None }, false));
+                } else if may_start(context.now, capacity, job) && tries.next().is_some() {
+                    place(context, capacity, job);
                 }
-                Some(cause) => actions::finish_job(context, job, Outcome::Failed, cause),
-                None => place(context, capacity, job),
             }
         }
+        self.starts.clear();
+        if !turns.is_empty() || !context.cluster.index.lines.is_empty() {
+            self.take_turns(context, actions, capacity, turns, &stalled);
+        }
+    }
 
-        new.sort_by_cached_key(|job| (waiting(context, (), job, None).urgency(), job.queue_position));
-        let queue: Vec<_> =
-            new.iter().enumerate().map(|(index, job)| waiting(context, index, job, None)).collect();
-        let jobs: Vec<_> = new.iter().map(|&job| (job, may_start(job))).collect();
-        let mut rooms = if queue.is_empty() { Vec::new() } else { rooms(context, capacity) };
+    fn take_turns<'c>(
+        &mut self,
+        context: &mut Context<'c>,
+        actions: &mut ActionTracker,
+        capacity: &mut Capacity,
+        mut turns: Vec<(Turn<'c>, bool)>,
+        stalled: &BTreeSet<JobId>,
+    ) {
+        let total = capacity.total();
+        self.workflows.update(context, total.cpus as usize);
+        for (turn, is_aged) in order::in_lines(context, capacity, &self.workflows, stalled) {
+            match twin_of(context, turn.job) {
+                Some(cause) => context.finish_job(turn.job, Outcome::Failed, cause),
+                None => turns.push((turn, is_aged)),
+            }
+        }
+        let mut queue = order::arrange(context, &Shares::new(context, total), &self.workflows, turns);
+        for waiting in queue.iter_mut().filter(|it| it.job.job.fixed_copies() > 1) {
+            waiting.machines = machines(capacity, waiting.job.job);
+        }
+        let mut rooms = rooms(context, capacity);
         let reservations = queue::reservations(rooms.len());
-        let mut pass = QueuePass { context, capacity, jobs: &jobs, tries: 0 };
+        let mut pass = QueuePass { context, capacity, tries: 0, replicable: Vec::new() };
         let reserved = queue::schedule(&queue, &mut rooms, reservations, &mut pass);
+        pass.start_replicas();
         let reserved: Vec<(&Job, f64)> =
-            reserved.iter().map(|(waiting, in_s)| (new[waiting.job], *in_s)).collect();
-        self.starts = reserved.iter().map(|(job, in_s)| (job.about.job_id.clone(), *in_s)).collect();
+            reserved.iter().map(|(waiting, in_s)| (waiting.job.job, *in_s)).collect();
+        self.starts = reserved.iter().rev().map(|(job, in_s)| (job.about.job_id.clone(), *in_s)).collect();
         if !reserved.is_empty() && actions.open().all(|open| open.action.reason != Reason::GivingWay) {
             preemption::make_room(context, actions, capacity, &reserved);
         }
@@ -137,39 +205,27 @@ pub fn place(context: &mut Context, capacity: &mut Capacity, job: &Job) {
     };
     let Some(nodes) = nodes else { return };
     let moving = job.moving().map(|action| &action.id);
-    actions::end_all(context, job, moving, Outcome::Failed, "the job has left its node");
+    context.end_actions(job, moving, Outcome::Failed, "the job has left its node");
     members::place_on(context, capacity, job, nodes);
-}
-
-/// The most free slots on one node, for each set of users that nodes take jobs of.
-fn largest_rooms(capacity: &Capacity) -> Vec<(Hosts, u32)> {
-    let mut rooms: Vec<(Hosts, u32)> = Vec::new();
-    for node in &capacity.nodes {
-        match rooms.iter_mut().find(|(hosts, _)| *hosts == node.hosts) {
-            Some((_, most)) => *most = node.free_cpus().max(*most),
-            None => rooms.push((node.hosts, node.free_cpus())),
-        }
-    }
-    rooms
 }
 
 /// One for each node that takes jobs. A job of which nothing is known is taken to be half done.
 fn rooms(&Context { cluster, predictors, liveness, now, .. }: &Context, capacity: &Capacity) -> Vec<Room> {
-    let assessments = liveness.assessments(now.monotonic);
-    let mut running = QuickMap::<&NodeName, Vec<(f64, u32)>>::default();
-    for job in cluster.jobs.values() {
-        let Some(first) = job.placed_members().first() else { continue };
-        let left =
-            predictors.remaining(job, assessments.get(&(&job.about.job_id, &first.node)).copied(), now.time);
+    let mut running = QuickMap::<&NodeName, Vec<(f64, Resources)>>::default();
+    let replicas: HashSet<_> = capacity.nodes.iter().flat_map(|it| &it.replicas).map(|(id, _)| id).collect();
+    for job in
+        cluster.active().filter(|job| job.live_placement().is_some() && !replicas.contains(&job.about.job_id))
+    {
+        let left = predictors.remaining(job, liveness.assessment(now.monotonic, job), now.time);
         let left_s = left.map_or(job.work.elapsed_s(now.time), |left| left.expected_s);
         for member in job.placed_members() {
-            running.entry(&member.node).or_default().push((left_s, member.resources.cpus));
+            running.entry(&member.node).or_default().push((left_s, member.resources));
         }
     }
     capacity
         .nodes
         .iter()
-        .map(|it| Room::new(it.free_cpus(), running.remove(&it.node).unwrap_or_default()))
+        .map(|it| Room::new(it.free(), running.remove(&it.node).unwrap_or_default()))
         .collect()
 }
 
@@ -178,16 +234,20 @@ fn is_backing_off(now: Now, job: &Job) -> bool {
     job.failed_starts.last().is_some_and(|last| now.is_within(BACKOFF * beyond, last.placed_at))
 }
 
+/// A job that has been adopted since this one was submitted may have taken its home.
+fn twin_of(context: &Context, job: &Job) -> Option<String> {
+    let twin = context.cluster.job_in(job.home()?)?;
+    (*twin != job.about.job_id && job.part_of.is_none())
+        .then(|| format!("this job is there already as {twin}"))
+}
+
 /// Why a job that has never run is given up, if it is.
 fn last_refusal(context: &Context, job: &Job) -> Option<String> {
     if job.has_run {
         return None;
     }
-    // A job that has been adopted since has taken its home.
-    if let Some(twin) =
-        context.cluster.job_in(&job.submitted.as_ref()?.home).filter(|twin| **twin != job.about.job_id)
-    {
-        return Some(format!("this job is there already as {twin}"));
+    if let cause @ Some(_) = twin_of(context, job) {
+        return cause;
     }
     let refusals = job.failed_starts.iter().filter(|failed| failed.departure == Departure::NotStarted);
     let (FailedStart { node, cause, .. }, submitted) =
@@ -195,7 +255,8 @@ fn last_refusal(context: &Context, job: &Job) -> Option<String> {
     // A node that has not been heard from yet may be able to.
     let is_unable = |name| {
         let report = context.liveness.last_report(name);
-        report.is_some_and(|it| it.slots < submitted.slots || !it.hosts.includes(submitted.uid))
+        context.liveness.resources(name).is_some_and(|total| !job.resources().fits_in(total))
+            || report.is_some_and(|it| !it.hosts.includes(submitted.uid))
             || refusals.clone().any(|failed| failed.node == *name)
     };
     let is_hopeless = refusals.clone().count() >= REFUSALS
@@ -226,5 +287,11 @@ fn waiting<J>(context: &Context, key: J, job: &Job, seen: Option<&Assessment>) -
         left.unwrap_or(Remaining::at_most(0.0)),
         until_s,
     );
-    Waiting { left: left.unwrap_or(Remaining::at_most(ENDLESS_S)), machines: job.gang.nodes as usize, ..it }
+    let Size([_, beside_cpus @ ..]) = job.resources().into();
+    Waiting {
+        beside_cpus,
+        left: left.unwrap_or(Remaining::at_most(ENDLESS_S)),
+        machines: job.gang.nodes as usize,
+        ..it
+    }
 }

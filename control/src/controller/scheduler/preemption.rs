@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use relume_analytics::queue::{self, Running};
-use relume_protocol::event::{ActionKind, Capability, Destination, Plan, Trigger};
+use relume_protocol::event::{ActionKind, Capability, Destination, Plan, Priority, Trigger};
 use relume_protocol::id::NodeName;
 
+use super::shares::Shares;
 use super::waiting;
 use crate::cluster::Job;
 use crate::controller::actions::{ActionTracker, Cause, Wanted, save_within};
@@ -25,15 +26,28 @@ pub fn make_room(
 ) {
     let now = context.now;
     let candidates = candidates(context, actions);
+    let shares = Shares::new(context, capacity.total());
     // Room on one node would not let a job of several start.
-    let chosen = reserved.iter().filter(|(needy, _)| needy.gang.nodes == 1).find_map(|&(needy, start_s)| {
-        let (uid, waiting) = (needy.submitted.as_ref()?.uid, waiting(context, needy, needy, None));
-        let choices = capacity.nodes.iter().filter(|it| it.hosts.includes(uid)).filter_map(|it| {
-            Some((&it.node, queue::giving_way(&waiting, start_s, it.free_cpus(), candidates.get(&it.node)?)))
+    let chosen = reserved
+        .iter()
+        .filter(|(needy, _)| needy.gang.nodes.max(needy.fixed_copies()) == 1)
+        .find_map(|&(needy, start_s)| {
+            let waiting = waiting(context, needy, needy, None);
+            // Anyone can set a deadline, so it takes no room from a user who has had less.
+            let is_fair = |other: &&Running<&Job>| {
+                let other = other.job.job;
+                other.terms().priority < needy.terms().priority
+                    || needy.terms().priority == Priority::High
+                    || shares.of(needy.uid()) <= shares.of(other.uid())
+            };
+            let choices = capacity.hosts_of(needy).filter_map(|it| {
+                let running: Vec<_> = candidates.get(&it.node)?.iter().filter(is_fair).copied().collect();
+                Some((&it.node, queue::giving_way(&waiting, start_s, it.free(), &running)))
+            });
+            let (node, jobs) =
+                choices.filter(|(_, jobs)| !jobs.is_empty()).min_by_key(|(_, jobs)| jobs.len())?;
+            Some((needy, node.clone(), jobs.into_iter().map(|job| job.about.clone()).collect::<Vec<_>>()))
         });
-        let (node, jobs) = choices.filter(|(_, jobs)| !jobs.is_empty()).min_by_key(|(_, jobs)| jobs.len())?;
-        Some((needy, node.clone(), jobs.into_iter().map(|job| job.about.clone()).collect::<Vec<_>>()))
-    });
     let Some((needy, node, jobs)) = chosen else { return };
     for about in jobs {
         let detail = format!("{} cannot wait for its slots", needy.about.job_id);
@@ -56,7 +70,7 @@ fn candidates<'a>(
     let mut candidates: HashMap<_, Vec<_>> = HashMap::new();
     let is_preemptible =
         |job: &&Job| job.terms().preemptible && job.is_running() && job.allows.has(Capability::Preemption);
-    for job in cluster.jobs.values().filter(is_preemptible) {
+    for job in cluster.active().filter(is_preemptible) {
         let id = &job.about.job_id;
         let Some((node, placed)) = job.node().zip(job.live_placement()) else { continue };
         let Some(&seen) = assessments.get(&(id, node)) else { continue };

@@ -8,7 +8,14 @@ fn adoption(site: &Site, job: &str) -> (EventKind, Option<JobRef>) {
     let started =
         site.journal.iter().rfind(|entry| matches!(entry.event.what, EventKind::AttemptStarted { .. }));
     let (node, entries) = (job.node().unwrap().clone(), vec![started.unwrap().clone()]);
-    let adoption = Adoption { node, entries, submitted: job.submitted, gang: job.gang, members: Vec::new() };
+    let adoption = Adoption {
+        node,
+        entries,
+        submitted: job.submitted,
+        gang: job.gang,
+        members: Vec::new(),
+        needs: Default::default(),
+    };
     (EventKind::JobAdopted(adoption), Some(job.about))
 }
 

@@ -8,11 +8,15 @@ mod guards;
 mod members;
 mod nodes;
 mod plans;
+mod replicas;
 mod scheduler;
+mod sharing;
 mod slurm;
 mod steps;
+mod sweeps;
 mod terms;
 mod users;
+mod workflows;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -24,14 +28,14 @@ use relume_protocol::event::{
     Action, ActionKind, Actor, Allows, Departure, Finding, FindingKind, JobRef, Origin, Outcome, Priority,
     Reason, Terms,
 };
-use relume_protocol::health::{Counts, Hosts, NodeReport, Peer, Reach, SlurmDrain};
+use relume_protocol::health::{Counts, FullReport, Hosts, NodeReport, Offer, Peer, Reach, SlurmDrain};
 use relume_protocol::id::{ActionId, FindingId, JobId, NodeName};
 use relume_protocol::sample::{JobSample, Phase};
 use relume_protocol::submission::{NewJob, Submission};
 
 use super::liveness::ORDER_LIFE;
 use super::*;
-use crate::admission::{Admission, ApiRequest, Caller, Refusal};
+use crate::admission::{Admission, ApiRequest, Caller, NewSubmission, NewSweep, Refusal};
 use crate::health::{Load, Summary};
 use crate::status::Status;
 use steps::*;
@@ -56,6 +60,7 @@ struct Host {
     unreached_by: usize,
     placements: Vec<(JobId, u32)>,
     slots: u32,
+    offer: Option<Offer>,
     cpu_busy_share: f64,
     slurm_drain: Option<SlurmDrain>,
     /// Beside those of the site's own fields.
@@ -102,6 +107,7 @@ impl Site {
             unreached_by: 0,
             placements: Vec::new(),
             slots: 1,
+            offer: Some(Offer::default()),
             cpu_busy_share: 0.0,
         };
         let mut site = Self {
@@ -164,7 +170,7 @@ impl Site {
                     self.start(node, *start)
                 }
                 Effect::Send { node, message: ToAgent::Duty { duty: AgentCommand::Join(join), .. } } => {
-                    if join.nodes[0] == node {
+                    if join.nodes.first().is_none_or(|first| *first == node) {
                         self.start(node, join.start)
                     } else {
                         self.host(node.as_str())
@@ -360,7 +366,7 @@ impl Site {
                 counts: Counts::default(),
                 facts: Default::default(),
             };
-            self.feed(Input::Health(Health::Report(report)));
+            self.feed(Input::Health(Health::Report(FullReport { report, offer: host.offer })));
 
             let jobs: Vec<_> = [&self.job]
                 .into_iter()

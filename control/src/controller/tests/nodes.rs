@@ -247,10 +247,9 @@ fn two_agents_of_one_name_are_told_from_a_restart() {
     let mut site = Site::of_nodes(Mode::Auto, 1);
     let report = site.controller.liveness.last_report(&name("n1")).unwrap().clone();
     let has_twin = [6, 6, 5].map(|agent_run| {
-        site.feed(Input::Health(Health::Report(NodeReport {
-            made: Expiry { agent_run, ..report.made },
-            ..report.clone()
-        })));
+        site.feed(Input::Health(Health::Report(
+            NodeReport { made: Expiry { agent_run, ..report.made }, ..report.clone() }.into(),
+        )));
         site.controller.liveness.has_twin(site.now.monotonic, &name("n1"))
     });
     assert_eq!(has_twin, [false, false, true]);

@@ -21,6 +21,18 @@ pub fn new_job(name: &str) -> ApiRequest {
     )
 }
 
+pub fn submission(name: &str) -> NewSubmission {
+    let ApiRequest::Submit(job, gang) = new_job(name) else { unreachable!() };
+    NewSubmission::of(*job, gang)
+}
+
+pub fn sweep(name: &str, tasks: &str) -> NewSubmission {
+    NewSubmission {
+        sweep: Some(NewSweep { tasks: tasks.parse().unwrap(), ..NewSweep::default() }),
+        ..submission(name)
+    }
+}
+
 pub fn leak(seconds_left: u32, used_share: f64) -> Harm {
     Harm::NearingLimit { time_left: seconds_left * SECOND, used_share, is_rising: true }
 }
@@ -36,7 +48,37 @@ impl Site {
     }
 
     pub fn named(&self, name: &str) -> crate::cluster::Job {
-        self.controller.cluster.jobs.values().find(|job| job.about.job == name).unwrap().clone()
+        let called = self.controller.cluster.jobs_called(name);
+        called.into_iter().max_by_key(|job| job.queue_position).unwrap().clone()
+    }
+
+    /// It waits for the jobs that have these names.
+    pub fn send(&mut self, new: NewSubmission, after: &[&str]) -> String {
+        let after = after.iter().map(|name| self.named(name).as_dependency()).collect();
+        self.ask(ApiRequest::SubmitWith(Box::new(new), after))
+    }
+
+    /// The names of the jobs that run, with a space between them.
+    pub fn running(&self) -> String {
+        let mut names: Vec<_> = self
+            .controller
+            .cluster
+            .active()
+            .filter(|job| job.is_running())
+            .map(|job| job.about.job.as_str())
+            .collect();
+        names.sort();
+        names.join(" ")
+    }
+
+    pub fn shown(&self, name: &str) -> crate::status::JobStatus {
+        crate::status::View::new(&self.controller, self.now).job(&self.named(name))
+    }
+
+    pub fn end(&mut self, name: &str, outcome: Outcome) -> String {
+        let id = self.named(name).about.job_id;
+        self.hosts.values_mut().for_each(|host| host.placements.retain(|(job, _)| *job != id));
+        self.job_says(name, EventKind::JobFinished { outcome, attempts: 1, detail: String::new() })
     }
 
     pub fn host(&mut self, node: &str) -> &mut Host {

@@ -119,7 +119,7 @@ pub fn queue(jobs: u64) -> Outcome {
         match (Admission {
             controller: &controller,
             now,
-            encrypt: &|job, text| key.encrypt(job.as_str(), text),
+            encrypt: &|name, text| key.encrypt(name, text),
             allow_root_jobs: false,
         })
         .admit(
@@ -154,11 +154,9 @@ pub fn queue(jobs: u64) -> Outcome {
             feed(
                 &mut controller,
                 now,
-                Input::Health(Health::Report(NodeReport {
-                    slots: 10,
-                    placements,
-                    ..crate::fleet::report(&sample)
-                })),
+                Input::Health(Health::Report(
+                    NodeReport { slots: 10, placements, ..crate::fleet::report(&sample) }.into(),
+                )),
             );
         }
         feed(&mut controller, now, Input::Tick);

@@ -1,23 +1,25 @@
 //! What people ask of a site, who may ask it, and the event that each ask becomes. Any collector appends that to the
 //! journal, where the controller finds it.
 
+mod submit;
+
+use std::borrow::Cow;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use relume_protocol::event::{
-    Action, ActionKind, Actor, Capability, Event, EventKind, FindingKind, Gang, JobRef, Outcome, Priority,
-    Reason, Silence, Submitted, json_line,
+    Action, ActionKind, Actor, Capability, Dependency, Event, EventKind, FindingKind, Gang, JobRef, Outcome,
+    Reason, Silence,
 };
-use relume_protocol::id::{ActionId, FindingId, JobId, NodeName, TokenId, stable_hash};
-use relume_protocol::job_file::MAX_NAME_BYTES;
-use relume_protocol::submission::{self, NewJob, Sealed};
+use relume_protocol::id::{ActionId, FindingId, JobId, NodeName, TokenId};
+use relume_protocol::submission::NewJob;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Approval, Job, JobState, Node};
 use crate::controller::{Controller, Now};
+use crate::status::names;
+pub use submit::{MAX_DEPENDENCIES, MAX_ROWS, NewSubmission, NewSweep};
 
-/// Submitted jobs that have not finished.
-const MAX_JOBS: usize = 100_000;
 const MAX_SILENCES: usize = 1000;
 const LONGEST_SILENCE: Duration = Duration::from_secs(366 * 86_400);
 
@@ -45,6 +47,8 @@ impl std::fmt::Display for Caller {
 #[derive(Clone, Debug)]
 pub enum ApiRequest {
     Submit(Box<NewJob>, Gang),
+    /// With the jobs that its `after` names.
+    SubmitWith(Box<NewSubmission>, Vec<Dependency>),
     /// A job goes by its id, or by its name if only one has that.
     Act {
         job: String,
@@ -127,8 +131,8 @@ type Events = Vec<(EventKind, Option<JobRef>)>;
 pub struct Admission<'a> {
     pub controller: &'a Controller,
     pub now: Now,
-    /// Encrypts a submission with the cluster key, for the job of this id.
-    pub encrypt: &'a dyn Fn(&JobId, Vec<u8>) -> String,
+    /// Encrypts with the cluster key, for this name.
+    pub encrypt: &'a dyn Fn(&str, Vec<u8>) -> String,
     pub allow_root_jobs: bool,
 }
 
@@ -142,7 +146,10 @@ impl Admission<'_> {
         };
         let of_site = |what| Ok(vec![(what, None)]);
         match ask {
-            ApiRequest::Submit(job, gang) => self.submit(caller, *job, gang, random),
+            ApiRequest::Submit(job, gang) => {
+                self.submit(caller, NewSubmission::of(*job, gang), Vec::new(), random)
+            }
+            ApiRequest::SubmitWith(new, after) => self.submit(caller, *new, after, random),
             ApiRequest::Cancel { job } => {
                 let job = self.job(caller, &job)?;
                 if let (JobState::Requeued, Some(number)) = (&job.state, job.slurm_job()) {
@@ -153,6 +160,13 @@ impl Admission<'_> {
             }
             ApiRequest::Act { job, action: kind, to, force } => {
                 let job = self.job(caller, &job)?;
+                if job.parts.is_some() {
+                    let remedy = format!(
+                        "that is for one of its tasks or copies; `relume status {}` lists them",
+                        job.about.job_id
+                    );
+                    return Err((Refusal::Conflict, remedy));
+                }
                 let node = job
                     .node()
                     .cloned()
@@ -197,8 +211,7 @@ impl Admission<'_> {
                 match self
                     .controller
                     .cluster
-                    .jobs
-                    .values()
+                    .active()
                     .find(|job| job.live_placement().is_some() && job.is_on(&name))
                 {
                     Some(job) => Err((
@@ -291,19 +304,21 @@ impl Admission<'_> {
         }
     }
 
-    fn job(&self, caller: &Caller, wanted: &str) -> Result<&Job, Refused> {
-        let is_own = |job: &&Job| caller.uid.is_some_and(|uid| job.about.job_id.belongs_to(uid));
-        let mut found = self.controller.cluster.jobs_called(wanted);
-        let preferences: [&dyn Fn(&&Job) -> bool; 2] =
+    fn job(&self, caller: &Caller, wanted: &str) -> Result<Cow<'_, Job>, Refused> {
+        let (cluster, id) = (&self.controller.cluster, wanted.parse().ok());
+        let is_own = |job: &Job| caller.uid.is_some_and(|uid| job.about.job_id.belongs_to(uid));
+        let by_name = || cluster.jobs_called(wanted).into_iter().map(Cow::Borrowed).collect();
+        let mut found = id.and_then(|id| cluster.job(&id)).map_or_else(by_name, |job| vec![job]);
+        let preferences: [&dyn Fn(&Job) -> bool; 2] =
             [&|job| job.outcome().is_none(), &|job| caller.is_operator || is_own(job)];
         for is_preferred in preferences {
-            if found.iter().any(is_preferred) {
-                found.retain(is_preferred);
+            if found.iter().any(|job| is_preferred(job)) {
+                found.retain(|job| is_preferred(job));
             }
         }
-        match found[..] {
+        match &found[..] {
             [] => Err((Refusal::NotFound, format!("there is no job {wanted:?}; `relume status` lists them"))),
-            [job, ..] if !caller.is_operator && !is_own(&job) => {
+            [job, ..] if !caller.is_operator && !is_own(job) => {
                 Err((Refusal::Forbidden, format!("job {wanted:?} belongs to another user")))
             }
             [job, ..] if job.outcome().is_some() => {
@@ -315,82 +330,11 @@ impl Admission<'_> {
                     "job {wanted:?} runs under an earlier relume, which takes no requests; signal its `relume run`"
                 ),
             )),
-            [job] => Ok(job),
             _ => {
-                let ids: Vec<_> = found.iter().take(5).map(|job| job.about.job_id.as_str()).collect();
-                Err((
-                    Refusal::Conflict,
-                    format!(
-                        "{} jobs are called {wanted:?}; give an id, such as {}",
-                        found.len(),
-                        ids.join(" or ")
-                    ),
-                ))
+                names::choose(wanted, found.iter().map(|job| &**job))
+                    .map_err(|listing| (Refusal::Conflict, listing.0))?;
+                Ok(found.remove(0))
             }
         }
-    }
-
-    fn submit(&self, caller: &Caller, job: NewJob, gang: Gang, random: u64) -> Result<Events, Refused> {
-        let uid = job.uid.or(caller.uid).unwrap_or(job.caller_uid);
-
-        let max_jobs = self.controller.rules.users.max_jobs;
-        let folder = job.submission.path.parent().filter(|folder| folder.is_absolute());
-        let home = format!("{uid}-{:016x}", stable_hash(format!("{folder:?} {}", job.name).as_bytes()));
-        let refusal = if !caller.is_operator && Some(uid) != caller.uid {
-            (Refusal::Forbidden, "only an operator may submit a job as another user".into())
-        } else if !caller.is_operator && job.terms.priority == Priority::High {
-            (Refusal::Forbidden, "high priority takes an operator's token".into())
-        } else if uid == 0 && !self.allow_root_jobs {
-            (
-                Refusal::Forbidden,
-                "this site runs no job as root; submit it with --user, or set allow_root_jobs".into(),
-            )
-        } else if json_line(&job.submission).len() > submission::MAX_BYTES {
-            (
-                Refusal::Invalid,
-                "the job file and the environment together are larger than the limit of 512 KiB".into(),
-            )
-        } else if folder.is_none() || job.slots == 0 || !(1..=MAX_NAME_BYTES).contains(&job.name.len()) {
-            (
-                Refusal::Invalid,
-                format!("a job needs an absolute path, a slot, and a name of 1 to {MAX_NAME_BYTES} bytes"),
-            )
-        } else if gang.nodes > Gang::MAX_NODES || !(1..=gang.nodes).contains(&gang.min_nodes) {
-            (
-                Refusal::Invalid,
-                format!(
-                    "a submitted job has 1 to {} nodes, and `min_nodes` is no more than those",
-                    Gang::MAX_NODES
-                ),
-            )
-        } else if let Some(twin) = self.controller.cluster.job_in(&home) {
-            (
-                Refusal::Conflict,
-                format!(
-                    "this job is there already as {twin}; cancel that, or give this one its own name and checkpoints"
-                ),
-            )
-        } else if !caller.is_operator && self.controller.cluster.unfinished_submissions_of(uid) >= max_jobs {
-            (Refusal::Unavailable, format!("user {uid} has the limit of {max_jobs} unfinished jobs"))
-        } else if self.controller.cluster.unfinished_submissions() >= MAX_JOBS {
-            (Refusal::Unavailable, format!("the site has its limit of {MAX_JOBS} unfinished jobs"))
-        } else {
-            let job_id = JobId::new(uid, random);
-            let admitted = Submitted {
-                uid,
-                slots: job.slots,
-                allows: job.allows,
-                home,
-                terms: job.terms,
-                sealed: String::new(),
-            };
-            let sealed = Sealed { submission: job.submission, admitted: Some((admitted.clone(), gang)) };
-            let submitted = Submitted { sealed: (self.encrypt)(&job_id, json_line(&sealed)), ..admitted };
-            let about = Some(JobRef { job: job.name, job_id, attempt: 1 });
-            let requested = (gang.nodes > 1).then_some(EventKind::NodesRequested(gang));
-            let events = requested.into_iter().chain([EventKind::JobSubmitted(submitted)]);
-            return Ok(events.map(|what| (what, about.clone())).collect());
-        };
-        Err(refusal)
     }
 }
