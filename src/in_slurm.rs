@@ -305,7 +305,7 @@ impl Record {
             (true, true) => self.status("finishing"),
             (false, true) => self.status("succeeded"),
             (false, false) if counts.failed > 0 => JobStatus {
-                note: self.sweep.as_ref().map(|_| format!("task {} failed", tasks.failed.in_brief())),
+                note: self.sweep.as_ref().map(|_| format!("task {} failed", words::indices(&tasks.failed))),
                 ..self.status("failed")
             },
             (false, false) => self.status("cancelled"),

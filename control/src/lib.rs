@@ -8,7 +8,6 @@ pub mod cluster;
 pub mod controller;
 pub mod hash;
 pub mod health;
-pub mod lengths;
 pub mod pace;
 pub mod predictors;
 pub mod status;

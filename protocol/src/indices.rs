@@ -71,12 +71,8 @@ impl Indices {
         self.runs.iter().flat_map(|(&first, &last)| first..=last)
     }
 
-    /// For a sentence: cut short after the first few runs.
-    pub fn in_brief(&self) -> String {
-        crate::event::words::list(&Vec::from_iter(self.written_runs()))
-    }
-
-    fn written_runs(&self) -> impl Iterator<Item = String> {
+    /// Each run as it is written, such as `7` or `1-5`.
+    pub fn written_runs(&self) -> impl Iterator<Item = String> {
         self.runs
             .iter()
             .map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") })

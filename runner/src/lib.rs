@@ -300,4 +300,9 @@ impl Runner {
     ) -> Result<u8, RunnerError> {
         Ok(shell::run(self, agent, observe, on_event)?.status)
     }
+
+    /// Whether the job has succeeded, and the controller is known to have recorded that.
+    fn run_placed(self, agent: Connection, on_event: impl FnMut(&Event)) -> io::Result<bool> {
+        Ok(shell::run(self, agent, false, on_event)?.is_success_recorded)
+    }
 }

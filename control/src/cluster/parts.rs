@@ -1,7 +1,7 @@
 //! A sweep's tasks, and a replicated job's copies. Each becomes a job of its own once it is placed or cancelled. Until
 //! then it is an index, so that a sweep of any size costs the controller what one job does.
 
-use relume_protocol::event::words::{count, ended};
+use relume_protocol::event::words::{count, ended, indices};
 use relume_protocol::event::{Demands, Outcome, Replicas, Sweep};
 use relume_protocol::id::NodeName;
 use relume_protocol::indices::Indices;
@@ -162,7 +162,7 @@ impl Parts {
     fn account(&self, sweep: &Sweep) -> String {
         let succeeded = self.succeeded.len() + sweep.skipped.len();
         let listed = |set: &Indices, outcome| {
-            (!set.is_empty()).then(|| format!("task {} {}", set.in_brief(), ended(outcome)))
+            (!set.is_empty()).then(|| format!("task {} {}", indices(set), ended(outcome)))
         };
         let parts = [
             Some(format!("{succeeded} of {} succeeded", count(sweep.tasks.len(), "task"))),

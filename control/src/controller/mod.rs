@@ -15,6 +15,7 @@ mod capacity;
 mod colleagues;
 mod context;
 mod guards;
+mod lengths;
 mod liveness;
 mod members;
 mod policies;
@@ -37,6 +38,7 @@ use capacity::Capacity;
 pub use colleagues::Colleagues;
 use context::{Context, Output};
 pub use context::{Effect, Now};
+pub use lengths::Lengths;
 pub use liveness::{Beater, Heartbeat, Liveness};
 pub use policies::peers::SILENT_AFTER;
 use policies::{

@@ -10,8 +10,8 @@ use relume_protocol::units::{seconds, size};
 
 use super::{JobStatus, SweepTasks};
 use crate::cluster::{FailedStart, Job, JobState, Resources};
+use crate::controller::Lengths;
 use crate::controller::{Controller, Now, SILENT_AFTER};
-use crate::lengths::Lengths;
 
 pub struct View<'a> {
     controller: &'a Controller,

@@ -338,8 +338,12 @@ mod tests {
     fn without_the_fence_or_the_deduplication_they_do_not() {
         for (sabotage, promise) in [(Sabotage::Fence, "one owner"), (Sabotage::Deduplication, "at most once")]
         {
-            let broken = tally(60, Some(sabotage)).broken;
-            assert!(broken.iter().any(|(_, broken)| broken.contains(promise)), "{sabotage:?}: {broken:?}");
+            let breaks_it = |seed| {
+                let mut tally = Tally::default();
+                run(seed, Some(sabotage), &mut tally);
+                tally.broken.iter().any(|(_, broken)| broken.contains(promise))
+            };
+            assert!((1..=300).any(breaks_it), "{sabotage:?}");
         }
     }
 

@@ -6,6 +6,7 @@ use super::{
     Action, ActionKind, Demands, Departure, Destination, Event, EventKind, Finding, FindingKind, Outcome,
     Plan, Reason, Replicas, ResumeVerdict, Wait,
 };
+use crate::indices::Indices;
 use crate::text::Plain;
 use crate::units::{seconds, size, span};
 
@@ -228,6 +229,11 @@ pub fn list(items: &[impl ToString]) -> String {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// Cut short after the first few runs.
+pub fn indices(indices: &Indices) -> String {
+    list(&Vec::from_iter(indices.written_runs()))
 }
 
 fn waiting(Wait { node, pid, name, rank, state, function }: &Wait) -> String {

@@ -233,7 +233,7 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     // After a later placement the log stays, since an earlier runner may yet come back and must find itself fenced.
     let awaits_record = matches!(role, Role::Task { .. }) && placement == 1;
     let runner = Runner { adapted, id, journal, past, tracker, state, place, frames: None, awaits_record };
-    if crate::shell::run(runner, connection, false, |event| on_event(event, &folder))?.is_success_recorded {
+    if runner.run_placed(connection, |event| on_event(event, &folder))? {
         let _ = fs::remove_dir_all(placements);
         lease.store.remove();
     }

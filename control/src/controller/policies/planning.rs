@@ -15,9 +15,9 @@ use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::units::{seconds, span};
 
 use crate::cluster::Job;
+use crate::controller::Lengths;
 use crate::controller::context::{Context, Now};
 use crate::controller::scheduler::Scheduler;
-use crate::lengths::Lengths;
 use crate::predictors::unix_seconds;
 
 const HOUR: f64 = 3600.0;

@@ -9,8 +9,8 @@ use relume_analytics::queue::critical_path::{Step, path_lengths, workflows};
 use relume_protocol::id::JobId;
 
 use crate::cluster::{Job, Shape};
+use crate::controller::Lengths;
 use crate::controller::context::Context;
-use crate::lengths::Lengths;
 
 /// Large workflows are gone through less often.
 const REST_PER_JOB: Duration = Duration::from_micros(200);

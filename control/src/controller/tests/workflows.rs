@@ -47,7 +47,14 @@ fn timed(name: &str, time_s: u32) -> NewSubmission {
 fn the_job_on_the_critical_path_starts_first_and_progress_corrects_which_that_is() {
     for (pace_s, expected) in [(None, "before-long slow"), (Some(90_000), "before-slow slow")] {
         let mut site = Site::of_nodes(Mode::Auto, 2);
-        let mut elsewhere = timed("slow", 100);
+        for (name, length_s) in
+            [("slow", 20), ("long", 200), ("before-slow", 5), ("before-long", 5)].repeat(3)
+        {
+            site.send(timed(name, 5000), &[]);
+            site.pass(length_s);
+            site.end(name, Succeeded);
+        }
+        let mut elsewhere = timed("slow", 5000);
         elsewhere.job.submission.path = "/elsewhere/j.toml".into();
         site.send(elsewhere, &[]);
         site.job = Assessment {
@@ -58,7 +65,7 @@ fn the_job_on_the_critical_path_starts_first_and_progress_corrects_which_that_is
         for name in ["before-none", "before-slow", "before-long"] {
             site.send(timed(name, 10), &[]);
         }
-        site.send(timed("slow", 100), &["before-slow"]);
+        site.send(timed("slow", 5000), &["before-slow"]);
         site.send(timed("long", 5000), &["before-long"]);
         site.send(timed("last", 10), &["before-none", "slow", "long"]);
         site.pass(1);
