@@ -138,7 +138,7 @@ controller() {
     start collector relume collector --config site/relume.toml --state-dir site/collector
     pid=$!
     await reaches "$api" relume_controller_term 1
-    start site relume-bench site "$nodes" $((2 * window)) site/relume.toml
+    start site relume-bench site "$nodes" $((2 * window)) 0 site/relume.toml
     await grep -q steady site.log
     before=$(cpu_nanos "$pid")
     wait $! || { cat site.log; exit 1; }

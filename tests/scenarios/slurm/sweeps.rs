@@ -76,7 +76,7 @@ fn a_failure_holds_what_follows_until_it_is_run_again_also_past_the_largest_arra
 #[ignore = "needs Slurm and root: run tests/services/run.sh"]
 fn a_job_is_not_requeued_away_from_the_only_node_with_its_feature() {
     let scene = Scene::alone();
-    let site = crate::cluster::Site::start(&scene, &crate::cluster::shared_kafka(), "", "", 1);
+    let site = crate::cluster::Site::start(&scene, &crate::cluster::shared_kafka(), "--store store", "", 1);
     let _slurm = Slurm::start_at(&scene, &site);
     scene.shell("scontrol update NodeName=n1 AvailableFeatures=fast ActiveFeatures=fast");
     scene.job(&format!("{LOAD} --steps 100000"), &format!("{PROTECTED}{REQUEUE}"));

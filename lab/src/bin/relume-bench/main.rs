@@ -1,4 +1,4 @@
-//! The load for `lab/compare.sh`, `lab/limits.sh` and `lab/members.sh`, which say how it is used.
+//! The load for `lab/compare.sh`, `lab/limits.sh`, `lab/members.sh` and `lab/sweeps.sh`, which say how it is used.
 
 mod curves;
 mod exposition;
@@ -22,7 +22,7 @@ fn main() -> Outcome {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Live),
         ["pile", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Backlog),
-        ["site", nodes, seconds, config] => site::run(nodes.parse()?, seconds.parse()?, Path::new(config)),
+        ["site", nodes, seconds, backlog, config] => site::run(nodes.parse()?, seconds.parse()?, backlog.parse()?, Path::new(config)),
         ["finish", first, end, config] => jobs::finish(first.parse()?..end.parse()?, Path::new(config)),
         ["write", folder, nodes, history] => fleet(folder, nodes)?.write(Path::new(history)),
         ["expose", folder, nodes, address] => exposition::serve(&fleet(folder, nodes)?, address),

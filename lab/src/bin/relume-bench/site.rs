@@ -24,8 +24,8 @@ const SECOND: Duration = Duration::from_secs(1);
 /// A second's messages leave in this many bursts.
 const BURSTS: usize = 20;
 const STARTS_A_SECOND: usize = 20;
-/// While the site fills.
-const MOST_QUEUED: u64 = 1000;
+/// While the site fills, and of a backlog in each burst.
+const MOST_QUEUED: usize = 1000;
 /// As `relume init` makes the commands topic.
 const COMMAND_PARTITIONS: usize = 16;
 /// That diagnose the site, in all its collectors.
@@ -102,9 +102,9 @@ impl Agent {
     }
 }
 
-/// Prints `steady` once the site is full. After `seconds` more it prints the jobs that have started since, the median
+/// Prints `steady` once the site is full, and `backlog` further jobs wait. After `seconds` more it prints the jobs that have started since, the median
 /// milliseconds from a submission to its start, the bytes of all commands, and those of the fullest partition.
-pub fn run(nodes: usize, seconds: u64, config: &Path) -> Outcome {
+pub fn run(nodes: usize, seconds: u64, backlog: usize, config: &Path) -> Outcome {
     let (mut sender, mut collector) = (Sender::to(config)?, Origin::new("bench", 1));
     let mut commands = sender.bus.subscribe(Topic::Commands, Start::Offset(0))?;
     let mut agents = Vec::from_iter((0..nodes).map(Agent::new));
@@ -115,7 +115,7 @@ pub fn run(nodes: usize, seconds: u64, config: &Path) -> Outcome {
         for number in (burst % BURSTS..nodes).step_by(BURSTS) {
             agents[number].speak(&mut sender, number, began.elapsed(), nodes);
         }
-        if steady_since.is_none() && running.len() == nodes {
+        if steady_since.is_none() && running.len() == nodes && queued.len() == backlog {
             println!("steady");
             steady_since = Some(Instant::now());
             waits.clear();
@@ -133,7 +133,8 @@ pub fn run(nodes: usize, seconds: u64, config: &Path) -> Outcome {
                 sender.end(&about, runner, placement);
             }
         }
-        while running.len() + queued.len() < nodes && (queued.len() as u64) < MOST_QUEUED {
+        let wanted = backlog + (nodes - running.len()).min(MOST_QUEUED);
+        for _ in 0..wanted.saturating_sub(queued.len()).min(MOST_QUEUED) {
             submitted += 1;
             queued.insert(sender.submit(&mut collector, submitted).job_id, Instant::now());
         }
