@@ -13,7 +13,7 @@ start_collector() {
     collector=$!
     await reaches "$api" relume_controller_term 1
 }
-nodes_are_up() { (($(relume status --json | grep -o '"state":"up"' | wc -l) >= $1)); }
+nodes_are_up() { (($(relume status --json | grep -o '"live":true' | wc -l) >= $1)); }
 since() { awk -v began="$1" -v now="$EPOCHREALTIME" 'BEGIN { print now - began }'; }
 disk_bytes() { du -sB1 --exclude history "$@" | awk '{ sum += $1 } END { print sum }'; }
 
@@ -33,21 +33,22 @@ END
 }
 
 empty() {
-    local tasks=${TASKS:-5000} theirs ours began journal state cpu
+    local tasks=${TASKS:-5000} theirs ours began journal cpu
     mkdir theirs ours
     theirs=$(cd theirs && hyperqueue_seconds "$tasks")
     start_collector
     start agent relume-agent --config "$RELUME_CONFIG" --state-dir site/agent --socket site/socket
     await nodes_are_up 1
-    journal=$(relume events --json | wc -c) state=$(disk_bytes site/collector) cpu=$(cpu_nanos "$collector") began=$EPOCHREALTIME
+    cpu=$(cpu_nanos "$collector") began=$EPOCHREALTIME
     (cd ours && relume wait "$(relume submit --array "1-$tasks" -- true)") > empty.log 2>&1
     ours=$(since "$began") cpu=$(($(cpu_nanos "$collector") - cpu))
-    journal=$(($(relume events --json | wc -c) - journal))
     stop
-    awk -v tasks="$tasks" -v theirs="$theirs" -v ours="$ours" -v cpu="$cpu" -v journal="$journal" -v state=$(($(disk_bytes site/collector) - state)) \
+    # Closing it moves SQLite's log, which has a fixed size, into the file.
+    journal=$(python3 -Sc 'import sqlite3; print(*sqlite3.connect("site/collector/journal.sqlite").execute("SELECT sum(length(json)) FROM entries").fetchone())')
+    awk -v tasks="$tasks" -v theirs="$theirs" -v ours="$ours" -v cpu="$cpu" -v journal="$journal" -v state="$(disk_bytes site/collector)" \
         -v left="$(disk_bytes ours site/store site/agent)" 'BEGIN {
         printf "%d empty tasks: %.1f s, or %.0f a second; %.1f times as long as HyperQueue (%.1f s); %.2f ms of the collector'\''s CPU each\n", tasks, ours, tasks / ours, ours / theirs, theirs, cpu / tasks / 1e6
-        printf "    each leaves %.0f bytes of events, %.0f bytes on the collector'\''s disk, and %.0f bytes in its folder, the store and the agent'\''s\n", journal / tasks, state / tasks, left / tasks }'
+        printf "    each leaves %.0f bytes of entries, %.0f bytes on the collector'\''s disk, and %.0f bytes in its folder, the store and the agent'\''s\n", journal / tasks, state / tasks, left / tasks }'
 }
 
 backlog() {

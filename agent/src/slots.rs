@@ -263,8 +263,11 @@ impl Slots {
             .stdin(Stdio::piped())
             .stdout(writer.try_clone()?)
             .stderr(writer);
-        // SAFETY: `setsid` is one system call, which is safe between fork and exec.
-        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        // A runner makes its session itself, which spares this process a fork. A launcher does not.
+        if !self.launcher.is_empty() {
+            // SAFETY: `setsid` is one system call, which is safe between fork and exec.
+            unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        }
         let mut runner = command.spawn()?;
         drop(command);
 

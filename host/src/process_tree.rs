@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use relume_protocol::job_file::Target;
 use relume_protocol::sample::ProcessKey;
+use rustix::process::{WaitId, WaitIdOptions};
 
 use crate::process::{Member, descendants, everyone, marked};
 use crate::procfs::{Proc, Stat};
@@ -42,6 +43,12 @@ struct Known {
     /// Pids with their inodes in /proc. No process becomes our descendant later, so these are not read again.
     outsiders: HashSet<(u32, u64)>,
     tasks: HashSet<ProcessKey>,
+}
+
+/// It takes one system call, where a look through /proc takes three for each process on the node.
+fn has_no_child() -> bool {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    matches!(rustix::process::waitid(WaitId::All, options), Err(rustix::io::Errno::CHILD))
 }
 
 impl ProcessTree {
@@ -113,6 +120,9 @@ impl ProcessTree {
     pub fn members(&self) -> Vec<Member> {
         let mut proc = Proc::host();
         let Known { strangers, outsiders, tasks } = &mut *crate::lock(&self.0);
+        if tasks.is_empty() && has_no_child() {
+            return Vec::new();
+        }
         let (known, unknown): (Vec<_>, Vec<_>) =
             proc.numbered_inodes("").partition(|it| outsiders.contains(it));
         let mut inodes: HashMap<u32, u64> = unknown.into_iter().collect();

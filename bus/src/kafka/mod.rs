@@ -52,8 +52,10 @@ const USUAL_FOR_CONSUMERS: [(&str, &str); 4] = [
     ("fetch.queue.backoff.ms", "50"),
 ];
 
-const USUAL_FOR_PRODUCERS: [(&str, &str); 2] = [
+const USUAL_FOR_PRODUCERS: [(&str, &str); 3] = [
     ("compression.type", "lz4"),
+    // From one task's end to the next one's start, four messages wait this long in turn.
+    ("linger.ms", "0.5"),
     // librdkafka would hold 1 GiB through an outage, on every host.
     ("queue.buffering.max.kbytes", "32768"),
 ];

@@ -218,9 +218,10 @@ impl Capacity {
                 it.replicas.len(),
                 takes_room_of_gpu_jobs,
             );
-            let key =
-                (claims, health, neighbours, 100 * it.used.cpus / it.total.cpus.max(1), busy_tenths(it));
-            (key, it)
+            // Beside a job that strains a device, one that does not leaves other nodes free for the next that does.
+            let straining = std::cmp::Reverse(it.strained_by.iter().sum::<usize>());
+            let load = (100 * it.used.cpus / it.total.cpus.max(1), straining, busy_tenths(it));
+            ((claims, health, neighbours, load), it)
         })
     }
 

@@ -75,6 +75,7 @@ fn run(Workflow { steps, programs, forecasts_s }: &Workflow, processors: usize, 
     let mut awaited = vec![0; steps.len()];
     steps.iter().flat_map(|step| &step.dependents).for_each(|&job| awaited[job] += 1);
     let mut ready: BTreeSet<_> = (0..steps.len()).filter(|&job| awaited[job] == 0).collect();
+    let alone: BTreeSet<_> = ready.iter().copied().filter(|&job| steps[job].dependents.is_empty()).collect();
     let (mut now, mut running) = (0.0, Vec::<(usize, f64)>::new());
     loop {
         let length_s = |program: usize| {
@@ -93,9 +94,9 @@ fn run(Workflow { steps, programs, forecasts_s }: &Workflow, processors: usize, 
         let believed =
             |(step, &program): (&Step, &usize)| Step { length_s: lengths_s[program], ..step.clone() };
         let paths = path_lengths(&Vec::from_iter(steps.iter().zip(programs).map(believed)));
-        // The controller knows a job to be of a workflow only while another waits for it.
+        // The controller knows a job to be of a workflow only by a dependency.
         let rank = |job: usize| {
-            if order == Order::Submission || steps[job].dependents.is_empty() { 0.0 } else { paths[job] }
+            if order == Order::Submission || alone.contains(&job) { 0.0 } else { paths[job] }
         };
         while running.len() < processors
             && let Some(&next) = ready.iter().min_by(|&&a, &&b| rank(b).total_cmp(&rank(a)))

@@ -124,6 +124,8 @@ fn open_output(path: &Path) -> Result<fs::File, Failure> {
 /// Reads its assignment, and runs the job until it ends or leaves. `on_event` gets each event, and the job's folder.
 pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     close_inherited()?;
+    // After a launcher it leads a session already.
+    let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"relume-runner");
     let Assignment { start, mut submission, role, needs, cards, store, agent, membership } =
         serde_json::from_reader(std::io::stdin())?;

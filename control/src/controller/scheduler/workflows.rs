@@ -47,8 +47,8 @@ impl Workflows {
         if now.monotonic < self.next_at && !is_small {
             return;
         }
-        *self = Self::default();
-        if cluster.index.dependents.is_empty() {
+        let earlier = std::mem::take(self).places;
+        if cluster.index.dependents.is_empty() && earlier.is_empty() {
             return;
         }
         let job_of =
@@ -59,6 +59,8 @@ impl Workflows {
         let edges: Vec<_> = edges.filter(|(awaited, _)| awaited.outcome().is_none()).collect();
         let mut jobs: Vec<&Job> =
             edges.iter().flat_map(|&(awaited, dependent)| [awaited, dependent]).collect();
+        // A job stays in its workflow when all that it waited for has finished.
+        jobs.extend(earlier.keys().filter_map(|id| cluster.jobs.get(id)).filter(|job| job.outcome().is_none()));
         let key = |job: &&Job| (job.queue_position, job.about.job_id.clone());
         jobs.sort_by_cached_key(key);
         jobs.dedup_by_key(|job| key(job));
@@ -71,7 +73,9 @@ impl Workflows {
             .iter()
             .for_each(|(awaited, dependent)| steps[number(awaited)].dependents.push(number(dependent)));
         for ((job, path_s), first) in jobs.iter().zip(path_lengths(&steps)).zip(workflows(&steps)) {
-            let place = (jobs[first].queue_position, Reverse((1000.0 * path_s) as u64), job.queue_position);
+            let begun = [job, &jobs[first]].into_iter().filter_map(|it| earlier.get(&it.about.job_id));
+            let begun = begun.map(|place| place.0).fold(jobs[first].queue_position, u64::min);
+            let place = (begun, Reverse((1000.0 * path_s) as u64), job.queue_position);
             self.places.insert(job.about.job_id.clone(), place);
             if job.is_in_line() {
                 self.in_line.entry(Shape::of(job)).or_default().push(job.about.job_id.clone());
