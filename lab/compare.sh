@@ -2,7 +2,7 @@
 # Runs relume beside its peers and prints each figure with its ratio. docs/performance.md gives the method.
 # It needs root or sudo, Debian's packages, and an otherwise idle machine.
 #
-#   lab/compare.sh [agent] [collector] [cores] [controller] [restart] [latency] [diagnose]
+#   lab/compare.sh [agent] [collector] [cores] [controller] [restart] [latency] [diagnose] [usage]
 set -euo pipefail
 # shellcheck source=lab/measuring.sh
 . "$(dirname "$0")/measuring.sh"
@@ -211,10 +211,24 @@ diagnose() {
     done
 }
 
-(($#)) || set -- agent collector cores controller restart latency diagnose
+usage() {
+    local by began
+    new_site
+    relume-bench month 500 site/collector/history
+    start collector relume collector --config site/relume.toml --state-dir site/collector
+    await reaches "$api" relume_ready 1
+    for by in user node job; do
+        began=$EPOCHREALTIME
+        relume usage --by "$by" --config site/relume.toml | tail -n 1 | awk -v began="$began" -v size="$(du -sm site/collector/history | cut -f1)" '{ "date +%s.%N" | getline now
+            printf "usage of 500 nodes in a month, from %d MiB: %.1f s for %d %s\n", size, now - began, $3, $4 }'
+    done
+    stop
+}
+
+(($#)) || set -- agent collector cores controller restart latency diagnose usage
 for part in "$@"; do
     case $part in
-        agent | collector | cores | controller | restart | latency | diagnose) "$part" ;;
+        agent | collector | cores | controller | restart | latency | diagnose | usage) "$part" ;;
         *) echo "there is no part $part" >&2 && exit 2 ;;
     esac
 done

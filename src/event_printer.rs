@@ -38,7 +38,11 @@ impl EventPrinter {
 /// What is not worth a line among the job's own output, or follows from the line beside it.
 fn is_routine(what: &EventKind) -> bool {
     match what {
-        EventKind::ProgressResumed { .. } | EventKind::PartitionNoted { .. } => true,
+        EventKind::ProgressResumed { .. }
+        | EventKind::PartitionNoted { .. }
+        | EventKind::UsageMeasured(_) => true,
+        // Its last lines stand just above.
+        EventKind::FailureNoted(_) => true,
         // The check of the resume has said it.
         EventKind::ActionFinished { action, outcome } => {
             matches!(outcome, Outcome::Succeeded | Outcome::Unknown) && action.is_restart_in_place()

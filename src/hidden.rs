@@ -1,13 +1,13 @@
 //! Subcommands that are not for people: an agent starts its own binary as the runner of a submitted job, and a runner
-//! starts it to work with CRIU, as its helper in a Slurm job, and as a remote shell.
+//! starts it to work with CRIU, as its helper in a Slurm job, as a remote shell, and for `[notify]`.
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use relume_runner::criu;
 use relume_runner::members::remote_shell::{self, REMOTE_SHELL};
 use relume_runner::site::placed;
 use relume_runner::slurm::succession;
+use relume_runner::{criu, hooks};
 
 use crate::event_printer::EventPrinter;
 use crate::narrate;
@@ -21,6 +21,8 @@ pub fn run() -> Option<ExitCode> {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     if args.first()? == criu::SUBCOMMAND {
         return Some(criu::help(&args[1..]));
+    } else if args[0] == hooks::SUBCOMMAND {
+        return Some(crate::notify::main());
     } else if args[0] == succession::SUBCOMMAND {
         relume_host::share_one_heap();
         return Some(succession::main());

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use relume_collector::explanation::Records;
+use relume_collector::explanation::{Records, Timeline};
+use relume_collector::history::Ledger;
 use relume_control::cluster::ClusterState;
 use relume_control::predictors::Predictors;
 use relume_control::status::Status;
@@ -89,6 +90,23 @@ pub fn status(jobs: &[LocalJob]) -> Status {
     status
 }
 
-pub fn records(jobs: &[LocalJob]) -> anyhow::Result<Records> {
-    Ok(Records::of(jobs.iter().flat_map(|job| &job.entries), status(jobs), Timestamp::now())?)
+/// Without points. If it is of a job, it comes with that job's own history.
+pub fn timeline(jobs: &[LocalJob], wanted: &str) -> anyhow::Result<(Timeline, Option<PathBuf>)> {
+    let records = Records::of(jobs.iter().flat_map(|job| &job.entries), status(jobs), Timestamp::now())?;
+    let mut timeline = records.timeline(wanted)?;
+    let Some(id) = timeline.explanation.job.as_ref().map(|job| job.job_id.clone()) else {
+        return Ok((timeline, None));
+    };
+    let is_its = |job: &&LocalJob| {
+        job.entries.iter().any(|it| it.event.about.as_ref().is_some_and(|about| about.job_id == id))
+    };
+    let history = jobs.iter().find(is_its).map(|job| job.folder.join("history"));
+    let found = history
+        .as_ref()
+        .zip(timeline.span())
+        .map(|(folder, (since, _))| Ledger::open(folder).of_jobs(&[id], since));
+    let (uses, gaps) = found.unwrap_or_default();
+    gaps.iter().for_each(|gap| tracing::warn!("{gap}"));
+    records.add_usage(&mut timeline, &uses)?;
+    Ok((timeline, history))
 }

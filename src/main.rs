@@ -11,6 +11,7 @@ mod local_jobs;
 mod model_choice;
 mod narrate;
 mod node_agent;
+mod notify;
 mod progress;
 mod progress_of;
 mod running_up;
@@ -30,8 +31,8 @@ use relume_runner::applications::AdaptError;
 
 use commands::{
     act, backup, clean, collector, demo, diagnose, doctor, evaluate, events, explain, forecast, init, inject,
-    keys, load, logs, novelty, rehearse, report, restore, run, simulate, slurm_task, snakemake, status,
-    submit, top, train, wait,
+    keys, load, logs, novelty, ps, rehearse, report, restore, run, simulate, slurm_task, snakemake, status,
+    submit, top, train, usage, wait,
 };
 
 const HELP: &str = "\
@@ -51,8 +52,10 @@ Protect a job:
 Look:
   status      Show what is running and what is at risk
   top         The same, live
+  ps          List processes, now or at a time in history
+  usage       Say who has used and wasted what
   explain     Say why something was or was not done
-  report      Tell a job's story, or what relume did lately
+  report      Tell why a job failed and what it used, or what relume did lately
   events      Print the journal
   diagnose    Find faults in recorded telemetry
   novelty     Score a table of metrics against a healthy one
@@ -128,6 +131,8 @@ enum Command {
     Simulate(simulate::Args),
     Status(status::Args),
     Top(top::Args),
+    Ps(ps::Args),
+    Usage(usage::Args),
     Explain(explain::Args),
     Report(report::Args),
     Events(events::Args),
@@ -182,6 +187,8 @@ fn main() -> ExitCode {
         Command::Simulate(args) => simulate::run(&args, out),
         Command::Status(args) => status::run(&args, out),
         Command::Top(args) => top::run(&args),
+        Command::Ps(args) => ps::run(args, out),
+        Command::Usage(args) => usage::run(&args, out),
         Command::Explain(args) => explain::run(&args, out),
         Command::Report(args) => report::run(&args, out),
         Command::Completions { shell } => {

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use relume_agent::{Agent, Site};
+use relume_host::sampler::power::Rating;
 use relume_protocol::config::{Config, parse_address};
 use relume_protocol::id::NodeName;
+use relume_protocol::power::parse_watts;
 use relume_protocol::units::{parse_interval, parse_size};
 use relume_runner::socket::Address;
 
@@ -54,9 +56,22 @@ pub struct Sampling {
     /// The GPUs that submitted jobs may get, by index or UUID, with commas [default: CUDA_VISIBLE_DEVICES, else all]
     #[arg(long, value_name = "LIST")]
     gpus: Option<String>,
+    /// What this node draws while it is idle [default: the least that it is measured to draw while calm]
+    #[arg(long, value_name = "WATTS", value_parser = parse_watts)]
+    idle_watts: Option<f64>,
+    /// What it draws with all its CPUs busy, without its GPUs. Where nothing measures its power, that is estimated from these two
+    #[arg(long, value_name = "WATTS", value_parser = parse_watts, requires = "idle_watts")]
+    full_watts: Option<f64>,
 }
 
 impl Sampling {
+    pub fn rating(&self) -> Result<Rating, Wrong> {
+        if self.full_watts.is_some() && self.full_watts <= self.idle_watts {
+            return Err(Wrong("--full-watts must be above --idle-watts".into()));
+        }
+        Ok(Rating { idle_watts: self.idle_watts, full_watts: self.full_watts })
+    }
+
     pub fn slots(&self) -> u32 {
         self.slots.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32))
     }
@@ -141,6 +156,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         peer_socket,
         gpu: config.gpu,
         users: per_user.users,
+        rating: args.sampling.rating()?,
     };
     let agent = Agent::start(bus.clone(), node, args.sampling.interval, Some(site))?;
     let listener = args.sampling.listen(&state)?;

@@ -43,7 +43,10 @@ fn of_local_job(wanted: &str) -> anyhow::Result<Progress> {
     let mut statuses = local_jobs::status(&jobs).jobs;
     let chosen = names::choose(wanted, &statuses).map_err(ExplanationError::from)?;
     let (id, namesakes) = chosen.ok_or_else(|| {
-        Missing(format!("there is no job {wanted:?}; `relume status` lists yours, and --config names a site"))
+        Missing(format!(
+            "there is no job {wanted:?}; `relume status` lists yours, and --config names a site{}",
+            crate::running_up::RunningUp::absence()
+        ))
     })?;
     statuses.retain(|job| job.job_id == id);
     let mut job = statuses.remove(0);

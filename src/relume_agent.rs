@@ -5,6 +5,7 @@ mod event_printer;
 mod hidden;
 mod narrate;
 mod node_agent;
+mod notify;
 
 use std::process::ExitCode;
 

@@ -35,6 +35,16 @@ impl RunningUp {
         file.write_all(&json_line(self)).map(|()| file)
     }
 
+    /// For the end of a sentence which says that a job is not there.
+    pub fn absence() -> &'static str {
+        let has_stopped = path().exists() && Self::find().is_none();
+        if has_stopped {
+            ". Your `relume up` is not running, and only that knows the jobs that were submitted to it"
+        } else {
+            ""
+        }
+    }
+
     pub fn find() -> Option<Self> {
         let file = File::open(path()).ok()?;
         matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))

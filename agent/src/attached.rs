@@ -11,10 +11,11 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use relume_bus::ClusterKey;
 use relume_host::procfs::Proc;
 use relume_host::sampler::{Runners, Tasks};
 use relume_protocol::command::{Confirmed, FromAgent, FromRunner};
-use relume_protocol::event::{ActionKind, Actor, Entry, EventKind, JobRef, Outcome, json_line};
+use relume_protocol::event::{ActionKind, Actor, Entry, EventKind, Failure, JobRef, Outcome, json_line};
 use relume_protocol::facts::JobFacts;
 use relume_protocol::id::JobId;
 use relume_protocol::quota::Quota;
@@ -244,6 +245,8 @@ fn may_say(uid: u32, entry: &Entry) -> bool {
         | EventKind::MemberBack { .. }
         | EventKind::JobRequeued { .. }
         | EventKind::PartitionNoted { .. }
+        | EventKind::UsageMeasured(_)
+        | EventKind::FailureNoted(_)
         | EventKind::JobFinished { .. }
         | EventKind::Unknown => true,
         EventKind::ActionStarted(action) => {
@@ -260,6 +263,16 @@ fn may_say(uid: u32, entry: &Entry) -> bool {
         && entry.is_from_runner()
         && entry.in_term.is_none()
         && entry.event.about.as_ref().is_some_and(|about| about.job_id.belongs_to(uid))
+}
+
+/// Anyone with a token may read the journal, and a job's command and output are its owner's.
+fn sealed(mut entry: Entry, key: &ClusterKey) -> Entry {
+    if let (EventKind::FailureNoted(failure), Some(about)) = (&mut entry.event.what, &entry.event.about) {
+        let name = Failure::sealed_for(&about.job_id);
+        failure.sealed =
+            failure.details.take().map(|it| key.encrypt(&name, json_line(&it))).unwrap_or_default();
+    }
+    entry
 }
 
 /// In the order in which the runner sent them.
@@ -279,7 +292,7 @@ fn forward(
     let mut has_warned = false;
     for queued in queue {
         let entry = match queued {
-            Queued::Entry(entry) => entry,
+            Queued::Entry(entry) => sealed(entry, node.bus.key()),
             Queued::Attempt(began) => {
                 began.iter().for_each(|entry| crate::lock(running).follow(entry));
                 continue;

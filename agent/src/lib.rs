@@ -26,6 +26,7 @@ use jiff::Timestamp;
 use relume_bus::{Bus, BusError, Received, Start, Subscription, Topic};
 use relume_host::procfs::Proc;
 use relume_host::sampler::gpu::Gpus;
+use relume_host::sampler::power::{Power, Rating};
 use relume_host::sampler::{Sampler, Scope};
 use relume_host::{lock, spawn};
 use relume_protocol::command::{AgentCommand, FromAgent, ToAgent};
@@ -62,6 +63,7 @@ pub struct Site {
     pub peer_socket: Option<(UdpSocket, SocketAddr)>,
     pub gpu: config::Gpu,
     pub users: config::UserLimits,
+    pub rating: Rating,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -138,8 +140,10 @@ impl Agent {
         });
         let (stop, stopping) = channel();
         let shipper = Shipper::start(node.bus.clone(), node.name.clone(), frame_spool);
+        let power = Power::of_host(site.as_ref().map(|site| site.rating).unwrap_or_default());
         let gpus = Gpus::start(interval, site.map(|site| site.gpu).unwrap_or_default());
-        let sampling = node.spawn("sampler", move |node| node.sample(scope, &gpus, shipper, &stopping));
+        let sampling =
+            node.spawn("sampler", move |node| node.sample(scope, &gpus, power, shipper, &stopping));
         node.spawn("events", |node| node.outbox.send(&node.bus, &node.name));
         slots::adopt(&node);
         node.spawn("commands", move |node| node.obey(commands));
@@ -212,7 +216,14 @@ impl Node {
         crate::spawn(name, move || work(&node))
     }
 
-    fn sample(&self, scope: Scope, gpus: &Gpus, mut shipper: Shipper, stopping: &Receiver<()>) {
+    fn sample(
+        &self,
+        scope: Scope,
+        gpus: &Gpus,
+        mut power: Power,
+        mut shipper: Shipper,
+        stopping: &Receiver<()>,
+    ) {
         let mut sampler = Sampler::new(Proc::host(), scope, self.name.clone(), self.run, self.interval);
         let mut due = Instant::now();
         while stopping.recv_timeout(due.saturating_duration_since(Instant::now()))
@@ -222,6 +233,7 @@ impl Node {
             sampler.adopt(self.attached.tasks());
             let mut sample = sampler.sample(Timestamp::now(), self.started.elapsed(), &runners, jobs);
             gpus.describe(&mut sample);
+            power.describe(&mut sample);
             if let Some(slots) = &self.slots {
                 slots.cards.see(&sample.gpus);
             }

@@ -12,6 +12,7 @@ pub mod history;
 mod hold;
 pub mod model;
 pub mod novelty;
+pub mod processes;
 pub mod queue;
 pub mod ranks;
 #[expect(clippy::disallowed_methods, reason = "it reads the recordings that a caller names")]
@@ -21,3 +22,4 @@ pub mod site;
 #[doc(hidden)]
 pub mod testing;
 pub mod topology;
+pub mod usage;

@@ -22,13 +22,20 @@ pub enum ClientError {
 
 /// For requests to `urls`. It trusts `ca_file`, or else the system's authorities.
 pub fn client(urls: &[String], ca_file: Option<&Path>, patience: Duration) -> Result<Client, ClientError> {
+    Ok(reqwest::blocking::ClientBuilder::from(builder(urls, ca_file)?).timeout(patience).build()?)
+}
+
+/// The same for a task of the HTTP server.
+pub(crate) fn builder(
+    urls: &[String],
+    ca_file: Option<&Path>,
+) -> Result<reqwest::ClientBuilder, ClientError> {
     let needs_tls = urls.iter().any(|url| url.to_ascii_lowercase().starts_with("https"));
-    let mut client = Client::builder()
+    let mut client = reqwest::Client::builder()
         // A site's proxy leads out of the cluster, and should not see a token.
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .user_agent(concat!("relume/", env!("CARGO_PKG_VERSION")))
-        .timeout(patience)
         .connect_timeout(CONNECT_WITHIN)
         .tls_built_in_root_certs(needs_tls && ca_file.is_none());
     if needs_tls && let Some(path) = ca_file {
@@ -39,7 +46,7 @@ pub fn client(urls: &[String], ca_file: Option<&Path>, patience: Duration) -> Re
             client = client.add_root_certificate(Certificate::from_der(&root)?);
         }
     }
-    Ok(client.build()?)
+    Ok(client)
 }
 
 /// reqwest's own message says only that a request has failed.

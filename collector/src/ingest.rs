@@ -12,8 +12,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use relume_analytics::diagnoser::Diagnoser;
+use relume_analytics::diagnoser::{Assessment, Diagnoser};
 use relume_analytics::model::Model;
+use relume_analytics::processes::Rated;
+use relume_analytics::usage::energy::{self, Shares};
+use relume_analytics::usage::{Amount, Reserved, Totals};
 use relume_bus::{Message, Place, Received, Subscription, Topic};
 use relume_control::health::{Load, Summary};
 use relume_control::pace::Pace;
@@ -21,7 +24,7 @@ use relume_control::thinning::{self, Thinning};
 use relume_protocol::command::Expiry;
 use relume_protocol::event::json_line;
 use relume_protocol::frame::{Decoder, Part, Passage, Seen, Skipped};
-use relume_protocol::id::NodeName;
+use relume_protocol::id::{JobId, NodeName};
 use relume_protocol::sample::Sample;
 
 use crate::{History, ModelFile, Shared, lock};
@@ -152,9 +155,13 @@ impl Ingest {
         let is_done = passage == Passage::Context || message.place.is_some_and(|place| place.is_done);
         let is_news = node.seen.insert(sample.agent_run, sample.sequence) && !is_done;
         match passage {
-            Passage::Live => {
-                node.diagnose(&self.shared, &sample, is_news, thinning::skips(nodes, sample.interval))
-            }
+            Passage::Live => node.diagnose(
+                &self.shared,
+                self.number,
+                &sample,
+                is_news,
+                thinning::skips(nodes, sample.interval),
+            ),
             Passage::Late if is_news => self.shared.metrics.sampled_late(),
             Passage::Late | Passage::Context => {}
         }
@@ -194,8 +201,27 @@ impl Ingest {
             self.flush_at = Some(Instant::now() + SWEEP_EVERY);
             return;
         }
+        self.write_usage();
         let streams = self.nodes.values().flat_map(|node| std::iter::once(&node.live).chain(&node.late));
         telemetry.commit(streams.filter_map(|stream| stream.anchor));
+    }
+
+    /// What the disk does not take stays in the meters, and is written the next time.
+    fn write_usage(&self) {
+        let (Some(ledger), nodes) = (&self.shared.observed.ledger, &self.shared.observed.nodes[self.number])
+        else {
+            return;
+        };
+        let mut nodes = lock(nodes);
+        let rows = Vec::from_iter(nodes.iter().flat_map(|(name, node)| node.meter.rows(name)));
+        if !rows.is_empty()
+            && let Err(error) = ledger.append(&rows, Timestamp::now())
+        {
+            self.shared.metrics.history_failed();
+            return tracing::warn!("{error}");
+        }
+        nodes.retain(|name, _| self.nodes.contains_key(name));
+        nodes.values_mut().for_each(|node| node.meter.clear());
     }
 
     /// The controller closes the findings that the next diagnoser does not uphold.
@@ -203,6 +229,7 @@ impl Ingest {
         let lost =
             self.nodes.extract_if(|_, node| node.partition.is_some_and(|own| partitions.contains(&own)));
         let lost: HashSet<NodeName> = lost.map(|(name, _)| name).collect();
+        lock(&self.shared.observed.nodes[self.number]).retain(|name, _| !lost.contains(name));
         if let Some(history) = &mut self.history {
             history.writer.discard(&lost);
         }
@@ -251,8 +278,27 @@ impl Ingest {
     }
 }
 
+fn add_watts(shares: &Shares, seconds: f64, load: &mut Load, jobs: &mut [Assessment]) {
+    let watts = |totals: &Totals| (10.0 * totals.joules().unwrap_or(0.0) / seconds).round() / 10.0;
+    load.power_watts = Some(watts(&shares.node));
+    load.is_power_estimate = shares.node[Amount::EstimatedJoules] > 0.0;
+    load.watts_per_core = shares.watts_per_core;
+    jobs.iter_mut().zip(&shares.jobs).for_each(|(job, share)| job.watts = Some(watts(share)));
+}
+
+/// `None` for a job that was not submitted.
+fn reserved(shared: &Shared, job: &JobId) -> Option<Reserved> {
+    let given =
+        lock(&shared.controller).cluster.jobs.get(job).filter(|job| job.submitted.is_some())?.resources();
+    Some(Reserved {
+        cpus: Some(given.cpus.into()),
+        memory_bytes: Some(given.memory_bytes).filter(|&bytes| bytes > 0),
+        gpus: given.gpus,
+    })
+}
+
 impl Node {
-    fn diagnose(&mut self, shared: &Shared, sample: &Arc<Sample>, is_news: bool, skips: u32) {
+    fn diagnose(&mut self, shared: &Shared, thread: usize, sample: &Arc<Sample>, is_news: bool, skips: u32) {
         let before =
             self.latest.replace(sample.clone()).filter(|before| before.agent_run == sample.agent_run);
         if is_news {
@@ -268,7 +314,28 @@ impl Node {
         {
             lock(latest).insert(sample.node.clone(), sample.clone());
         }
-        let diagnosis = self.diagnoser.step(sample.clone());
+        let mut diagnosis = self.diagnoser.step(sample.clone());
+        let mut load = Load::of(before.as_deref(), sample, is_live.then_some(now.time));
+        if let Some(before) = before.filter(|before| before.monotonic < sample.monotonic) {
+            let energy = energy::share(&before, sample, &diagnosis.jobs);
+            if let Some(shares) = &energy {
+                add_watts(
+                    shares,
+                    (sample.monotonic - before.monotonic).as_secs_f64(),
+                    &mut load,
+                    &mut diagnosis.jobs,
+                );
+            }
+            let latest = (is_live && shared.tracks.is_some())
+                .then(|| (Rated::new(&before, sample.clone()), Instant::now()));
+            let mut nodes = lock(&shared.observed.nodes[thread]);
+            let node = nodes.entry(sample.node.clone()).or_default();
+            node.latest = latest;
+            if is_news {
+                node.meter
+                    .add((&before, sample), &diagnosis.jobs, energy.as_ref(), |job| reserved(shared, job));
+            }
+        }
         diagnosis.events.into_iter().for_each(|event| drop(shared.outbox.record(event)));
         if is_live || self.summarised_at.is_none_or(|at| at.elapsed() >= BACKLOG_SUMMARY_EVERY) {
             self.summarised_at = Some(Instant::now());
@@ -279,7 +346,7 @@ impl Node {
                 interval: sample.interval,
                 is_live,
                 skips,
-                load: Load::of(before.as_deref(), sample, is_live.then_some(now.time)),
+                load,
                 jobs: diagnosis.jobs,
                 open_findings: diagnosis.open,
                 current_findings: diagnosis.current,

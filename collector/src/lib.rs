@@ -20,12 +20,14 @@ mod kafka_watch;
 mod lookup;
 mod metrics;
 mod model_file;
+mod observed;
 mod outbox;
 pub mod pages;
 mod probes;
 pub mod token;
 pub mod tracks;
 mod trimmer;
+pub mod usage;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -46,6 +48,7 @@ use relume_store::Replica;
 
 use export::{Exporters, Exports};
 use history::Writer;
+pub use http::Processes;
 use journal::Journal;
 pub use journal::{
     Base, EventPage, JournalError, RESTORED_KEY, Snapshot, parts as snapshot_parts, read_stored,
@@ -56,6 +59,7 @@ pub use model_file::ModelFile;
 use outbox::Outbox;
 use tracks::Tracks;
 
+const MERGE_EVERY: Duration = Duration::from_secs(300);
 const QUEUED_INPUTS: usize = 4096;
 const TOPIC_REPLACED: &str = "The events topic lacks the entries that this collector has stored. Run `relume backup` now, and then `relume restore`.";
 
@@ -90,6 +94,8 @@ pub struct History {
 pub struct Http {
     pub listener: TcpListener,
     pub access: Access,
+    /// The name of the user who has this uid.
+    pub user_name: fn(u32) -> Option<String>,
 }
 
 /// What the API lets callers do.
@@ -100,6 +106,8 @@ pub struct Access {
     pub tls: Option<Tls>,
     pub allow_root_jobs: bool,
     pub alerts: Vec<AlertRule>,
+    /// The addresses of all collectors, which are asked for their parts of an answer.
+    pub collectors: Vec<String>,
 }
 
 impl Access {
@@ -118,6 +126,8 @@ pub enum CollectorError {
         "cannot serve TLS with {path:?}: {cause}; [tls] takes a PEM certificate chain and its private key"
     )]
     Tls { path: PathBuf, cause: String },
+    #[error("cannot ask the other collectors: {0}")]
+    Client(https::ClientError),
     #[error("cannot start the collector: {0}")]
     Io(#[from] std::io::Error),
 }
@@ -126,6 +136,8 @@ pub enum CollectorError {
 struct Shared {
     bus: Bus,
     started: Instant,
+    started_at: jiff::Timestamp,
+    observed: observed::Observed,
     controller: Mutex<Controller>,
     journal: Arc<Mutex<Journal>>,
     /// What a job log has taught, before the journal.
@@ -195,6 +207,11 @@ impl Collector {
         let shared = Arc::new(Shared {
             bus: bus.clone(),
             started: Instant::now(),
+            started_at: jiff::Timestamp::now(),
+            observed: observed::Observed::new(
+                shares.len(),
+                settings.history.as_ref().map(|it| it.writer.folder()),
+            ),
             controller: Mutex::new(controller),
             journal: Arc::new(Mutex::new(journal)),
             taught: settings.forecaster,
@@ -212,6 +229,8 @@ impl Collector {
         if let Some(age) = settings.journal_age {
             trimmer::start(shared.clone(), age)?;
         }
+        let merged = Arc::downgrade(&shared);
+        spawn("ledger", move || merge_ledger(&merged))?;
         let exporters = Exporters::start(settings.exports, &shared)?;
         let (work, inbox) = sync_channel(QUEUED_INPUTS);
         let probes = {
@@ -264,6 +283,16 @@ impl Collector {
             let _ = thread.join();
         }
         self.exporters.stop();
+    }
+}
+
+fn merge_ledger(shared: &std::sync::Weak<Shared>) {
+    while let Some(shared) = shared.upgrade() {
+        if let Some(Err(error)) = shared.observed.ledger.as_ref().map(|it| it.merge(jiff::Timestamp::now())) {
+            tracing::warn!("{error}; the files of usage are not merged");
+        }
+        drop(shared);
+        std::thread::sleep(MERGE_EVERY);
     }
 }
 

@@ -43,7 +43,7 @@ pub struct Point {
 }
 
 impl Point {
-    fn merged(&self, later: &Self) -> Self {
+    pub(crate) fn merged(&self, later: &Self) -> Self {
         let seconds = self.seconds + later.seconds;
         let mean = |a: f32, b: f32| (a * self.seconds + b * later.seconds) / seconds;
         let known = |a: Option<f32>, b: Option<f32>| a.into_iter().chain(b).reduce(mean);

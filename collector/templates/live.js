@@ -39,7 +39,8 @@ async function refresh() {
 }
 
 async function keepFresh() {
-  if (!document.hidden && (signIn.hidden || !document.getElementById("needs-token"))) await refresh();
+  const isCostly = document.querySelector('[data-refresh="never"]');
+  if (!document.hidden && !isCostly && (signIn.hidden || !document.getElementById("needs-token"))) await refresh();
   setTimeout(keepFresh, REFRESH_MS);
 }
 
@@ -59,6 +60,7 @@ async function act(button) {
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-post]");
   if (button) act(button);
+  if (event.target.closest("button[data-sign-in]")) showAccess(true);
 });
 document.addEventListener("pointerdown", () => (isPressed = true));
 for (const end of ["pointerup", "pointercancel", "contextmenu"]) document.addEventListener(end, () => (isPressed = false));

@@ -149,6 +149,15 @@ pub struct Load {
     pub memory_available_bytes: Option<u64>,
     /// How far the node's wall clock is ahead of the collector's.
     pub clock_skew_seconds: Option<f64>,
+    /// With its GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power_watts: Option<f64>,
+    /// That rests on what the operator says that the node draws.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_power_estimate: bool,
+    /// What one more busy CPU would add.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watts_per_core: Option<f64>,
 }
 
 impl Load {
@@ -165,6 +174,7 @@ impl Load {
             cpu_busy_share: busy_share(),
             memory_available_bytes: now.counters.get(N::MemoryAvailableBytes),
             clock_skew_seconds: read_at.map(|read_at| now.time.duration_since(read_at).as_secs_f64()),
+            ..Self::default()
         }
     }
 }

@@ -3,6 +3,7 @@
 //   users        a line "PID BYTES PERCENT" for each process
 //   xids         append a number to raise that Xid
 //   temperature, throttle, uncorrected    a number
+//   energy       millijoules so far; without it, the card has no such counter
 //   lost         every query fails as for a card that has fallen off the bus
 //   stuck        no query returns
 //   mig          it says nothing of its processes
@@ -66,6 +67,9 @@ int nvmlDeviceGetUUID(card device, char *text, unsigned room) { return snprintf(
 int nvmlDeviceGetName(card, char *text, unsigned room) { return snprintf(text, room, "Fake card"), OK; }
 int nvmlDeviceGetTemperature(card device, int, unsigned *degrees) { return *degrees = number(device, "temperature", 0, 60), status(device); }
 int nvmlDeviceGetPowerUsage(card device, unsigned *milliwatts) { return *milliwatts = 250000, status(device); }
+int nvmlDeviceGetTotalEnergyConsumption(card device, wide *millijoules) {
+    return *millijoules = number(device, "energy", 0, 0), has(device, "energy") ? status(device) : NOT_SUPPORTED;
+}
 int nvmlDeviceGetCurrentClocksThrottleReasons(card device, wide *mask) { return *mask = number(device, "throttle", 0, 0), status(device); }
 int nvmlDeviceGetTotalEccErrors(card device, int is_uncorrected, int, wide *count) {
     return *count = is_uncorrected ? number(device, "uncorrected", 0, 0) : 0, status(device);

@@ -1,5 +1,9 @@
 //! The little that a runner reads of its job's processes itself, so that it learns of them with no agent or collector.
 
+use std::mem::MaybeUninit;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
 use relume_protocol::event::Wait;
 use relume_protocol::id::NodeName;
 
@@ -30,6 +34,35 @@ impl Usage {
         }
         usage
     }
+}
+
+/// A child that has ended, with what it and all that it has waited for have used.
+pub struct Reaped {
+    pub pid: u32,
+    pub status: ExitStatus,
+    pub cpu_seconds: f64,
+    /// Of the largest of them.
+    pub peak_memory_bytes: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+}
+
+/// `None` if no child has ended.
+pub fn reap() -> Option<Reaped> {
+    const BLOCK_BYTES: u64 = 512;
+    let (mut status, mut used) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are valid for the call's writes, and all zeroes are a valid `rusage`.
+    let (pid, used) =
+        unsafe { (libc::wait4(-1, &mut status, libc::WNOHANG, used.as_mut_ptr()), used.assume_init()) };
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    (pid > 0).then(|| Reaped {
+        pid: pid as u32,
+        status: ExitStatus::from_raw(status),
+        cpu_seconds: seconds(used.ru_utime) + seconds(used.ru_stime),
+        peak_memory_bytes: 1024 * used.ru_maxrss as u64,
+        read_bytes: BLOCK_BYTES * used.ru_inblock as u64,
+        written_bytes: BLOCK_BYTES * used.ru_oublock as u64,
+    })
 }
 
 /// How many processes the kernel has killed for a lack of memory, in any cgroup, since the node booted.

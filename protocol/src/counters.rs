@@ -94,6 +94,12 @@ word_enum! {
         /// Of a job's process, like the next. The kernel counts these in ticks, so they add up to `cpu_micros` only roughly.
         CpuUserMicros = "cpu_user_micros",
         CpuSystemMicros = "cpu_system_micros",
+        /// The real one, which a set-uid program keeps.
+        Uid = "uid",
+        /// These three spell the name of its cgroup's unit. See `cgroup_unit`.
+        UnitStart = "unit_start",
+        UnitMiddle = "unit_middle",
+        UnitEnd = "unit_end",
     }
 }
 
@@ -137,6 +143,12 @@ word_enum! {
         MajorFaults = "major_faults",
         /// Absent unless the sample has every process that the sampler can see.
         Processes = "processes",
+        /// Since the agent started. It does not wrap.
+        EnergyMicrojoules = "energy_microjoules",
+        /// The `EnergySource` of its latest rise.
+        EnergySource = "energy_source",
+        /// As the operator gives it, or else the least that the node has drawn while it was calm.
+        IdleMilliwatts = "idle_milliwatts",
     }
 }
 
@@ -168,6 +180,8 @@ word_enum! {
         FaultAgeMicros = "fault_age_micros",
         /// The first Xid of that fault after which no job could save from it.
         FatalXid = "fatal_xid",
+        /// Since the driver was loaded. Cards from before Volta have none.
+        EnergyMillijoules = "energy_millijoules",
     }
 }
 

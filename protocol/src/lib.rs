@@ -1,5 +1,6 @@
 //! The types that cross a wire or a disk: ids, frames, events, commands, the job file and the site's settings.
 
+pub mod cgroup_unit;
 pub mod command;
 pub mod config;
 pub mod counters;
@@ -11,6 +12,7 @@ pub mod health;
 pub mod id;
 pub mod indices;
 pub mod job_file;
+pub mod power;
 pub mod quota;
 pub mod sample;
 pub mod settings_file;

@@ -142,12 +142,12 @@ impl Attempt {
     }
 
     /// Waits until the attempt's last output and notices have been taken in.
-    /// Output that nobody reads is waited for until `gives_up`.
-    pub fn close(&mut self, gives_up: impl Fn() -> bool) {
-        if let Some((Some(output), ..)) = self.listeners.take() {
-            output.finish(gives_up);
-        }
+    /// Output that nobody reads is waited for until `gives_up`. Gives what [`Output::finish`] does.
+    pub fn close(&mut self, gives_up: impl Fn() -> bool) -> Vec<Vec<u8>> {
+        let tails =
+            self.listeners.take().and_then(|(output, ..)| output).map(|output| output.finish(gives_up));
         self.withdraw_request();
+        tails.unwrap_or_default()
     }
 
     pub fn trail(&self) -> Trail {

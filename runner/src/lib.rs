@@ -5,6 +5,7 @@ pub mod applications;
 mod attempt;
 pub mod checkpoint;
 pub mod criu;
+pub mod hooks;
 mod identity;
 mod input;
 pub mod journal;
@@ -12,6 +13,7 @@ pub mod learned;
 mod link;
 pub mod local;
 pub mod members;
+mod post_mortem;
 pub mod progress;
 mod recorder;
 pub mod rehearsal;
@@ -185,6 +187,8 @@ pub struct Runner {
     frames: Option<FrameSink>,
     /// After a success it waits for word that the site's journal has that.
     awaits_record: bool,
+    /// It is one of a replicated job's copies.
+    is_copy: bool,
 }
 
 /// Takes a part of a frame from one of the job's other nodes.
@@ -272,6 +276,7 @@ impl Runner {
             place: Place::Local,
             frames: None,
             awaits_record: false,
+            is_copy: false,
         })
     }
 

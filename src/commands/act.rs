@@ -347,7 +347,7 @@ fn request(
     let [(job, known)] = &found[..] else {
         return Err(Wrong(match found.len() {
             0 => format!(
-                "you are running no job {wanted:?}; `relume status` lists yours, `scancel` ends one in Slurm's queue, and --config names a site"
+                "you are running no job {wanted:?}; `relume status` lists yours, `scancel` ends one in Slurm's queue, and --config names a site{}", crate::running_up::RunningUp::absence()
             ),
             count => {
                 let ids: Vec<_> = found.iter().map(|(job, _)| &job.job_id).collect();

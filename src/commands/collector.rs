@@ -19,7 +19,7 @@ use relume_protocol::config::{Config, Mode, parse_address};
 use relume_protocol::units::{parse_age, parse_duration, parse_size};
 use relume_store::Access;
 
-use super::keys::{KEY, TOKEN, parse_user};
+use super::keys::{KEY, TOKEN, parse_user, user_name};
 use crate::daemon::{self, Wrong};
 use crate::files::write_new;
 use crate::model_choice::ModelChoice;
@@ -169,12 +169,14 @@ fn load(path: &Path) -> anyhow::Result<(Config, Rules, relume_collector::Access)
         modes_for: per_user.modes_for,
         guards: config.guards,
         users: per_user.users,
+        power: per_user.power,
     };
     let access = relume_collector::Access {
         token: read_token(&config.token_file)?,
         tls: config.tls.clone(),
         allow_root_jobs: config.allow_root_jobs,
         alerts: config.alerts.clone(),
+        collectors: config.collectors.clone(),
     };
     Ok((config, rules, access))
 }
@@ -213,7 +215,7 @@ pub fn run(Args { config: path, threads, collecting }: Args) -> anyhow::Result<(
     let settings = collecting.settings(
         &state,
         rules,
-        Http { listener, access },
+        Http { listener, access, user_name },
         &store.unwrap_or_default(),
         exports(Some(&config))?,
     )?;
@@ -259,7 +261,7 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
         allow_root_jobs,
         ..Default::default()
     };
-    let http = Http { listener, access };
+    let http = Http { listener, access, user_name };
     let settings = collecting.settings(&state, Rules::of_mode(mode), http, &store, exports(None)?)?;
     let told = daemon::signals()?;
     // Before the collector is ready, so that a job which is started then finds the agent.
@@ -287,6 +289,7 @@ pub fn up(UpArgs { mode, allow_root_jobs, collecting, sampling }: UpArgs) -> any
         peer_socket: None,
         gpu: Default::default(),
         users: Default::default(),
+        rating: sampling.rating()?,
     };
     let agent = Agent::start(bus, relume_host::host_name(), sampling.interval, Some(site))?;
     agent.listen(listener);

@@ -55,7 +55,7 @@ fn parse_since(text: &str) -> Result<Since, String> {
 }
 
 /// A time without an offset is in UTC, as the journal is printed.
-fn parse_time(text: &str) -> Result<Timestamp, String> {
+pub fn parse_time(text: &str) -> Result<Timestamp, String> {
     let text = text.trim().trim_end_matches(" UTC");
     let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
     let ago = || Some(Timestamp::now() - parse_duration(text).ok()?);

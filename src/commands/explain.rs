@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn fetch(reach: &Reach, id: &str) -> anyhow::Result<Explanation> {
     let of_site = reach.ask(id, |client| client.get(&format!("explain/{}", segment(id))))?;
-    of_site.map_or_else(|| Ok(local_jobs::records(&local_jobs::all())?.timeline(id)?.explanation), Ok)
+    of_site.map_or_else(|| Ok(local_jobs::timeline(&local_jobs::all(), id)?.0.explanation), Ok)
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
@@ -36,6 +36,11 @@ pub fn print(explanation: &Explanation, out: &mut impl Write) -> io::Result<()> 
     let width = explanation.facts.iter().map(|fact| fact.name.len()).max().unwrap_or(0);
     for fact in &explanation.facts {
         writeln!(out, "{:width$}  {}", Plain(&fact.name).to_string(), Plain(&fact.text))?;
+    }
+    for failure in &explanation.failures {
+        writeln!(out, "\n{}", failure.title())?;
+        failure.facts().iter().try_for_each(|(name, text)| writeln!(out, "  {name:12}  {text}"))?;
+        failure.lines().iter().try_for_each(|line| writeln!(out, "  | {line}"))?;
     }
     for id in explanation.awaiting.iter().filter_map(|event| event.what.id()) {
         writeln!(out, "\nIt awaits `relume approve {id}` or `relume reject {id}`.")?;

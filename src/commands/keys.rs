@@ -78,6 +78,10 @@ pub fn parse_user(text: &str) -> anyhow::Result<u32> {
     text.trim().parse().or_else(|_| Ok(User::find(text.trim())?.uid))
 }
 
+pub fn user_name(uid: u32) -> Option<String> {
+    User::find(&uid.to_string()).ok().map(|user| user.name)
+}
+
 fn token_id(given: &str) -> anyhow::Result<TokenId> {
     let text = trimmed(&std::fs::read_to_string(given).unwrap_or_else(|_| given.into()));
     // As `--json` has printed it.

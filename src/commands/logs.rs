@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use relume_collector::{Progress, Wanted};
+use relume_protocol::event::words;
 
 use crate::narrate;
 use crate::progress_of::{self, Follower};
@@ -97,6 +98,12 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         "relume knows no output file of {id}; it keeps one for a submitted job, and for `relume run --detach`"
     );
     let (output, of_parts) = (progress.output.clone().context(unknown)?, progress.output_of_parts.clone());
+    if let Some(tasks) = progress.tasks.as_ref().filter(|tasks| !tasks.skipped.is_empty()) {
+        narrate::say(format_args!(
+            "the output of task {} is under the id of the earlier submission that ran it",
+            words::indices(&tasks.skipped)
+        ));
+    }
     let (mut printer, mut follower) = (Printer::default(), Follower::new(&reach));
     loop {
         files(&progress, &output).iter().try_for_each(|(task, path)| printer.print(*task, path, out))?;
@@ -112,6 +119,11 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         _ if !printer.printed.is_empty() => {}
         Some(node) if progress.job.state != "starting" => {
             anyhow::bail!("{output:?} is not on this host; look on {node}")
+        }
+        None if id.whole().is_some() && progress.job.state == "succeeded" && !output.exists() => {
+            narrate::say(format_args!(
+                "{output:?} is not there; a task that an earlier submission ran has its output under that one's id"
+            ))
         }
         _ => narrate::say(format_args!("{id} has no output; its state is {}", progress.job.state)),
     }

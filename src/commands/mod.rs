@@ -17,6 +17,7 @@ pub mod keys;
 pub mod load;
 pub mod logs;
 pub mod novelty;
+pub mod ps;
 pub mod rehearse;
 pub mod report;
 pub mod restore;
@@ -28,6 +29,7 @@ pub mod status;
 pub mod submit;
 pub mod top;
 pub mod train;
+pub mod usage;
 pub mod wait;
 
 /// Reads a number from 0 to 1.

@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,11 +20,11 @@ use serde::Deserialize;
 use super::explain;
 use crate::client::segment;
 use crate::daemon::Wrong;
-use crate::local_jobs::{self, LocalJob};
+use crate::local_jobs;
 use crate::source::{Reach, Source};
 use crate::{narrate, progress};
 
-/// Tell a job's story; without a job, what relume did lately, or in observe mode would have done
+/// Tell a job's story, why it failed and what it used; without a job, what relume did lately, or in observe mode would have done
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  relume report melt --html melt.html\n  relume report --since 14d --config /etc/relume/relume.toml"
@@ -60,7 +60,12 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
             if args.json {
                 return Ok(out.write_all(&json_line(&digest))?);
             }
-            Timeline { explanation: digest.explanation(), events: Vec::new(), points: Vec::new() }
+            Timeline {
+                explanation: digest.explanation(),
+                events: Vec::new(),
+                points: Vec::new(),
+                usage: None,
+            }
         }
     };
     match &args.html {
@@ -72,22 +77,16 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
 }
 
 fn of_local_job(wanted: &str, needs_points: bool) -> anyhow::Result<Timeline> {
-    let jobs = local_jobs::all();
-    let mut timeline = local_jobs::records(&jobs)?.timeline(wanted)?;
-    if let Some(id) = timeline.explanation.job.as_ref().map(|job| &job.job_id)
-        && needs_points
-    {
-        let is_its = |job: &&LocalJob| {
-            job.entries.iter().any(|it| it.event.about.as_ref().is_some_and(|about| about.job_id == *id))
-        };
-        timeline.points = jobs.iter().find(is_its).map(|job| track(job, id).points).unwrap_or_default();
+    let (mut timeline, history) = local_jobs::timeline(&local_jobs::all(), wanted)?;
+    if let Some((job, folder)) = timeline.explanation.job.as_ref().zip(history).filter(|_| needs_points) {
+        timeline.points = track(&folder, &job.job_id).points;
     }
     Ok(timeline)
 }
 
 /// A job that was attached to an agent has no history of its own.
-fn track(job: &LocalJob, id: &JobId) -> Track {
-    let (folder, mut track) = (job.folder.join("history"), Track::default());
+fn track(folder: &Path, id: &JobId) -> Track {
+    let mut track = Track::default();
     let (mut diagnoser, counter) = (Diagnoser::new(Arc::new(Model::shipped())), progress::counter("Samples"));
     let follow = |sample: Arc<relume_protocol::sample::Sample>| {
         counter.inc(1);
@@ -96,8 +95,8 @@ fn track(job: &LocalJob, id: &JobId) -> Track {
             .filter(|it| it.job.id == *id)
             .for_each(|it| track.follow(sample.time, sample.interval, it));
     };
-    if history::is_history(&folder) {
-        for error in history::replay(&folder, &mut { follow }).unwrap_or_else(|error| vec![error]) {
+    if history::is_history(folder) {
+        for error in history::replay(folder, &mut { follow }).unwrap_or_else(|error| vec![error]) {
             narrate::say(format_args!("the charts have a gap: {error}"));
         }
     }

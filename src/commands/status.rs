@@ -199,7 +199,11 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
     if args.filter.is_given() {
         writeln!(out, "The filter leaves {} of {}.", status.jobs.len(), words::count(unfiltered, "job"))?;
     } else if status.jobs.is_empty() {
-        writeln!(out, "No jobs. Start one with `relume run` or `relume submit`.")?;
+        writeln!(
+            out,
+            "No jobs. Start one with `relume run` or `relume submit`{}.",
+            crate::running_up::RunningUp::absence()
+        )?;
     }
     status.silences.iter().try_for_each(|silence| writeln!(out, "{}", Plain(silence)))?;
     for (title, events) in [("Open findings", &status.findings), ("Awaiting approval", &status.approvals)] {

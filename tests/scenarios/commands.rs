@@ -44,7 +44,7 @@ fn help_lists_every_command_and_each_has_an_example() {
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next().filter(|n| !n.starts_with('-')));
     assert_eq!(
         names.filter(|name| scene.stdout(&format!("{name} --help")).contains("\n  relume ")).count(),
-        44
+        46
     );
 }
 

@@ -113,6 +113,9 @@ pub struct Assessment {
     pub memory_forecast: Option<(f64, Duration)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phase_name: Option<PhaseName>,
+    /// Its share of its node's power, without the idle power. The collector adds it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watts: Option<f64>,
 }
 
 impl Assessment {
@@ -136,6 +139,7 @@ impl Assessment {
             has_lost_gpu: false,
             memory_forecast: None,
             phase_name: None,
+            watts: None,
         }
     }
 

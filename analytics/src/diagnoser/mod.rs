@@ -321,6 +321,7 @@ impl Detectors {
             gpu_memory_bytes: total(C::GpuMemoryBytes),
             gpus_busy: total(C::GpuBusyPercent).map(|percent| percent as f64 / 100.0),
             has_lost_gpu: self.gpu_fault.is_fatal(signals),
+            watts: None,
         });
     }
 

@@ -12,12 +12,14 @@
 //! - A segment can be read without any other, and gives back exactly the samples that went in.
 //! - Each file gets its name only when it is complete, and `nodes` last, so a crash leaves nothing unreadable.
 
+mod find;
 mod processes;
 mod read;
 mod table;
 
 use std::path::{Path, PathBuf};
 
+pub use find::{span, stretches_at};
 pub use read::{replay, replay_shared};
 
 pub const VERSION: u64 = 1;

@@ -68,6 +68,27 @@ pub fn replay_shared<T: Send>(
     })
 }
 
+/// Gives `each` the samples that one segment has of each of these nodes, of that agent's last run.
+pub(super) fn each_node<'a>(
+    folder: &Path,
+    name: &Path,
+    nodes: impl Iterator<Item = &'a NodeName>,
+    each: &mut dyn FnMut(&[Arc<Sample>]),
+) -> Read<()> {
+    let mut segment = Segment::read(folder, name, false)?;
+    segment.late.fill(None);
+    for node in nodes {
+        let (own, mut samples) =
+            ((0..segment.samples.len()).filter(|&at| segment.samples[at].node == *node), Vec::new());
+        Cursor::default().read(&segment, own, |_, sample| samples.push(sample))?;
+        let run = samples.iter().max_by_key(|sample| sample.time).map(|sample| sample.agent_run);
+        samples.retain(|sample| Some(sample.agent_run) == run);
+        samples.sort_by_key(|sample| sample.sequence);
+        each(&samples);
+    }
+    Ok(())
+}
+
 /// Another thread reads the next segment meanwhile.
 fn each_segment(folder: &Path, each: &mut dyn FnMut(&Segment) -> Read<()>) -> Read<Vec<HistoryError>> {
     let mut pending: VecDeque<_> = segments(folder)?.into_iter().map(|(_, name)| (name, false)).collect();

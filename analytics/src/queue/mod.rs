@@ -5,6 +5,7 @@
 
 pub mod critical_path;
 pub mod fair;
+pub mod power;
 mod room;
 #[cfg(test)]
 mod tests;

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::{Explanation, SITE, Subject};
 
 const LATEST: usize = 30;
+const FAILED: usize = 100;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Digest {
@@ -26,6 +27,8 @@ pub struct Digest {
     #[serde(flatten)]
     pub balance: Balance,
     pub latest: VecDeque<Event>,
+    /// The `job_finished` of the last 100 jobs that have failed. A sweep stands for its tasks.
+    pub failed: VecDeque<Event>,
     #[serde(skip)]
     work: HashMap<JobId, Work>,
     /// The kind of each open finding, and the name of each alert.
@@ -50,6 +53,12 @@ impl Digest {
         match &event.what {
             EventKind::JobFinished { outcome, .. } => {
                 *self.jobs.entry(*outcome).or_default() += 1;
+                if *outcome == Outcome::Failed
+                    && event.about.as_ref().is_some_and(|it| it.job_id.whole().is_none())
+                {
+                    self.failed.push_back(event.clone());
+                    self.failed.drain(..self.failed.len().saturating_sub(FAILED));
+                }
                 if let Some(about) = &event.about {
                     self.work.remove(&about.job_id);
                 }
@@ -83,6 +92,12 @@ impl Digest {
         let title = format!("What relume did since {}", self.since.strftime("%Y-%m-%d %H:%M UTC"));
         let mut explanation = Explanation::new(Subject::Site, SITE, title);
         explanation.say("Jobs finished", counted(&self.jobs));
+        for Event { time, what, about } in &self.failed {
+            if let (EventKind::JobFinished { detail, .. }, Some(about)) = (what, about) {
+                let time = time.strftime("%Y-%m-%d %H:%M");
+                explanation.say("Failed", format!("{} ({}) at {time}: {detail}", about.job, about.job_id));
+            }
+        }
         explanation.say("Findings", counted(&self.findings));
         if self.actions.is_empty() {
             explanation.say("Did", "nothing");

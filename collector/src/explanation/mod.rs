@@ -1,16 +1,18 @@
 //! Answers to "why?", from the journal and the status. The terminal, the API and the pages all tell the same [`Explanation`].
 
 mod digest;
+mod failures;
 mod incident;
 mod tell;
 
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
+use relume_analytics::usage::Use;
 use relume_control::cluster::Job;
 use relume_control::status::names::{self, Ambiguous, Chosen};
 use relume_control::status::{JobStatus, Status};
-use relume_protocol::event::{Entry, Event, words};
+use relume_protocol::event::{Entry, Event, EventKind, FailureDetails, words};
 use relume_protocol::id::{JobId, NodeName};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -18,13 +20,18 @@ use utoipa::ToSchema;
 use crate::journal::{Journal, JournalError};
 use crate::lock;
 use crate::tracks::Point;
+use crate::usage::job::JobUsage;
 pub use digest::Digest;
+pub use failures::FailedAttempt;
 pub use incident::Incident;
 pub(crate) use tell::title;
 
 /// How far back a timeline goes, in events; and an explanation, in those that are not routine.
 const TIMELINE_EVENTS: u32 = 1000;
 const TOLD_EVENTS: usize = 40;
+/// Of a sweep: the failed attempts that are shown, and the attempts whose exact accounts are read.
+const FAILURES_OF_TASKS: u32 = 5;
+const ACCOUNTS: u32 = 20_000;
 const SITE: &str = "site";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -56,6 +63,9 @@ pub struct Explanation {
     pub awaiting: Vec<Event>,
     pub job: Option<JobStatus>,
     pub node: Option<NodeName>,
+    /// Of a job. A sweep has those of a few of its tasks.
+    #[serde(default)]
+    pub failures: Vec<FailedAttempt>,
 }
 
 /// An explanation, and what its job or node did meanwhile.
@@ -64,8 +74,35 @@ pub struct Timeline {
     #[serde(rename = "story")]
     pub explanation: Explanation,
     pub events: Vec<Event>,
-    /// As far as this collector has seen since it started.
     pub points: Vec<Point>,
+    /// Of a job.
+    #[serde(default)]
+    pub usage: Option<JobUsage>,
+}
+
+impl Timeline {
+    /// The earliest that its job can have used anything, and the time of its latest event.
+    pub fn span(&self) -> Option<(Timestamp, Timestamp)> {
+        // The events of a job with a long life may be cut, and a Slurm job that is only watched has none.
+        let is_first = |event: &&Event| {
+            matches!(
+                event.what,
+                EventKind::JobSubmitted(_)
+                    | EventKind::JobPlaced { placement: 1, .. }
+                    | EventKind::AttemptStarted { .. }
+            )
+        };
+        let began = self
+            .events
+            .iter()
+            .find(is_first)
+            .filter(|event| event.about.as_ref().is_some_and(|it| it.attempt == 1));
+        let margin = std::time::Duration::from_secs(3600);
+        let last = self.events.last().map(|event| event.time);
+        self.explanation.job.as_ref().map(|_| {
+            (began.map_or(Timestamp::UNIX_EPOCH, |event| event.time - margin), last.unwrap_or_default())
+        })
+    }
 }
 
 impl Explanation {
@@ -79,10 +116,11 @@ impl Explanation {
             awaiting: Vec::new(),
             job: None,
             node: None,
+            failures: Vec::new(),
         }
     }
 
-    fn say(&mut self, name: &str, text: impl Into<String>) {
+    pub(crate) fn say(&mut self, name: &str, text: impl Into<String>) {
         self.facts.push(Fact { name: name.into(), text: text.into() });
     }
 }
@@ -108,10 +146,14 @@ impl From<Ambiguous> for ExplanationError {
     }
 }
 
+/// Opens the details of a job's failure, if whoever asks may see them.
+type Unseal = Box<dyn Fn(&JobId, &str) -> Option<FailureDetails> + Send>;
+
 pub struct Records {
     pub(crate) journal: Arc<Mutex<Journal>>,
     pub(crate) status: Status,
     pub(crate) now: Timestamp,
+    pub(crate) unseal: Unseal,
 }
 
 fn events(entries: Vec<Entry>) -> Vec<Event> {
@@ -125,7 +167,12 @@ impl Records {
         status: Status,
         now: Timestamp,
     ) -> Result<Self, JournalError> {
-        Ok(Self { journal: Arc::new(Mutex::new(Journal::of(entries)?)), status, now })
+        Ok(Self {
+            journal: Arc::new(Mutex::new(Journal::of(entries)?)),
+            status,
+            now,
+            unseal: Box::new(|_, _| None),
+        })
     }
 
     /// `wanted` is any id, the name of a node or a job, or `site`. The timeline has no points yet.
@@ -153,12 +200,52 @@ impl Records {
             let (job, events) = self.job(&id)?;
             let mut explanation =
                 Explanation::of_job(job.ok_or_else(not_found)?, &events, &self.status, self.now);
+            let of_tasks = lock(&self.journal).named("failure_noted", &id, true, FAILURES_OF_TASKS)?;
+            let mut failed =
+                Vec::from_iter(events.iter().cloned().chain(of_tasks.into_iter().map(|entry| entry.event)));
+            failed.iter_mut().for_each(|event| self.open(event));
+            explanation.failures = FailedAttempt::all(&failed);
             if !namesakes.is_empty() {
                 explanation.say("Same name", format!("{}, which had finished", words::list(&namesakes)));
             }
             (explanation, events)
         };
-        Ok(Timeline { explanation, events, points: Vec::new() })
+        let mut timeline = Timeline { explanation, events, points: Vec::new(), usage: None };
+        timeline.events.iter_mut().chain(&mut timeline.explanation.events).for_each(|event| self.open(event));
+        Ok(timeline)
+    }
+
+    fn open(&self, Event { what, about, .. }: &mut Event) {
+        if let (EventKind::FailureNoted(failure), Some(about)) = (what, about) {
+            let sealed = std::mem::take(&mut failure.sealed);
+            failure.details = failure.details.take().or_else(|| (self.unseal)(&about.job_id, &sealed));
+        }
+    }
+
+    /// `uses` are the sampled sums of the timeline's job, and of its tasks or copies.
+    pub fn add_usage(&self, timeline: &mut Timeline, uses: &[Use]) -> Result<(), ExplanationError> {
+        let Explanation { subject: Subject::Job, job: Some(job), .. } = &timeline.explanation else {
+            return Ok(());
+        };
+        let (id, mut measured) = (&job.job_id, Vec::new());
+        for of_parts in [false, true] {
+            measured.extend(events(lock(&self.journal).named("usage_measured", id, of_parts, ACCOUNTS)?));
+        }
+        let mut earlier = events(lock(&self.journal).usage_of_name(&job.job)?);
+        let is_earlier = |other: &JobId| {
+            other.owner() == id.owner() && other != id && other.whole().is_none_or(|it| it.0 != *id)
+        };
+        earlier.retain(|event| event.about.as_ref().is_some_and(|about| is_earlier(&about.job_id)));
+        timeline.usage = JobUsage::of(
+            &measured,
+            &earlier,
+            &relume_analytics::usage::merge(uses.to_vec(), i64::MAX),
+            &timeline.events,
+        );
+        for (name, text) in timeline.usage.iter().flat_map(JobUsage::facts) {
+            timeline.explanation.say(name, text);
+        }
+        Ok(())
     }
 
     fn find_job(&self, wanted: &str) -> Result<Chosen, ExplanationError> {
@@ -198,7 +285,11 @@ pub(crate) fn in_journal(journal: &Mutex<Journal>, wanted: &str) -> Result<Chose
 }
 
 fn told(events: &[Event]) -> Vec<Event> {
-    let notable: Vec<_> = events.iter().filter(|event| !event.what.is_routine()).cloned().collect();
+    let notable: Vec<_> = events
+        .iter()
+        .filter(|event| !event.what.is_routine() && !matches!(event.what, EventKind::UsageMeasured(_)))
+        .cloned()
+        .collect();
     notable[notable.len().saturating_sub(TOLD_EVENTS)..].to_vec()
 }
 

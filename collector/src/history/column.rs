@@ -136,6 +136,11 @@ pub fn texts<'a, R, T: Into<Option<&'a str>>>(
     cells.take(name, rows.len())
 }
 
+pub fn floats<R>(name: &'static str, rows: &[R], value: impl Fn(&R) -> f64) -> Column {
+    let cells = PrimitiveArray::from_vec(rows.iter().map(value).collect());
+    Column { name, kind: ArrowDataType::Float64, cells: Content::Array(cells.boxed()) }
+}
+
 pub fn flags<R>(name: &'static str, rows: &[R], value: impl Fn(&R) -> bool) -> Column {
     let cells = BooleanArray::from_trusted_len_values_iter(rows.iter().map(value));
     Column { name, kind: ArrowDataType::Boolean, cells: Content::Array(cells.boxed()) }

@@ -1,6 +1,7 @@
 //! Writes history, in the format that [`relume_analytics::history`] describes and reads.
 
 mod column;
+mod ledger;
 mod parquet;
 mod process_rows;
 mod retention;
@@ -21,6 +22,7 @@ use relume_protocol::sample::{self, JobSample, Sample};
 use relume_protocol::units::micros;
 
 use column::{Column, flags, numbers, texts, times};
+pub use ledger::{Ledger, is_among};
 use process_rows::ProcessRows;
 use retention::Retention;
 
@@ -100,6 +102,10 @@ impl Writer {
             max_unwritten_bytes: self.max_unwritten_bytes,
             dropped_samples: 0,
         }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Removes the segments that were written before then.

@@ -1,5 +1,8 @@
 //! The rows of `processes` that await their segment. They are most of history, so they are held as columns.
 
+use std::collections::HashMap;
+
+use relume_protocol::cgroup_unit;
 use relume_protocol::counters::ProcessCounter;
 use relume_protocol::sample::Process;
 
@@ -19,6 +22,9 @@ pub struct ProcessRows {
     slurm_job: Cells<u64>,
     container: Texts,
     pod: Texts,
+    unit: Texts,
+    /// Of this segment, by their keys.
+    units: HashMap<[u64; 3], Option<String>>,
     state: Texts,
     counters: Vec<Cells<u64>>,
 }
@@ -37,6 +43,14 @@ impl ProcessRows {
         self.slurm_job.put(row, identities().map(|it| it.labels.slurm_job.map(u64::from)));
         self.container.put(row, identities().map(|it| it.labels.container.as_deref()));
         self.pod.put(row, identities().map(|it| it.labels.pod.as_deref()));
+        let keys = Vec::from_iter(processes.iter().map(|process| cgroup_unit::key(&process.counters)));
+        for run in keys.chunk_by(PartialEq::eq) {
+            self.units.entry(run[0]).or_insert_with(|| cgroup_unit::name(run[0]));
+        }
+        let units = keys
+            .chunk_by(PartialEq::eq)
+            .flat_map(|run| std::iter::repeat_n(self.units[&run[0]].as_deref(), run.len()));
+        self.unit.put(row, units);
         self.state.put(row, processes.iter().map(|it| letter(it.state)));
         self.counters.resize_with(ProcessCounter::ALL.len(), Cells::default);
         let known = processes.iter().fold(0, |known, process| known | process.counters.known());
@@ -60,7 +74,14 @@ impl ProcessRows {
         let numbers =
             [&mut self.pid, &mut self.start_ticks, &mut self.parent, &mut self.rank, &mut self.slurm_job];
         numbers.into_iter().chain(&mut self.counters).for_each(|cells| cells.retain(&kept));
-        for texts in [&mut self.name, &mut self.job_id, &mut self.container, &mut self.pod, &mut self.state] {
+        for texts in [
+            &mut self.name,
+            &mut self.job_id,
+            &mut self.container,
+            &mut self.pod,
+            &mut self.unit,
+            &mut self.state,
+        ] {
             texts.keys.retain(&kept);
         }
     }
@@ -68,6 +89,7 @@ impl ProcessRows {
     /// One at a time, so that a segment is never in memory twice. No row is left after the last.
     pub fn take_columns(&mut self) -> impl Iterator<Item = Column> {
         let rows = std::mem::take(&mut self.samples).len();
+        self.units.clear();
         let described = [
             self.pid.take("pid", rows),
             self.start_ticks.take("start_ticks", rows),
@@ -78,6 +100,7 @@ impl ProcessRows {
             self.slurm_job.take("slurm_job", rows),
             self.container.take("container", rows),
             self.pod.take("pod", rows),
+            self.unit.take("unit", rows),
             self.state.take("state", rows),
             flags("ended", &std::mem::take(&mut self.ended), |&has_ended| has_ended),
         ];

@@ -3,11 +3,15 @@
 mod acts;
 mod alerts;
 mod connections;
+mod gather;
 mod openapi;
 mod pages;
 mod reads;
+mod timelines;
 mod tls;
+mod usage;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -20,6 +24,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
 use jiff::Timestamp;
+use relume_analytics::processes::{Grouping, Wanted};
 use relume_bus::ClusterKey;
 use relume_control::admission::Caller;
 use relume_control::admission::{Refusal, Refused};
@@ -30,6 +35,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::metrics::Scrape;
 use crate::{Access, CollectorError, Http, Shared, lock};
+pub use usage::Processes;
 
 const ANSWERS_AT_ONCE: usize = 2;
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -39,6 +45,9 @@ pub struct Api {
     access: Mutex<Access>,
     acceptor: Mutex<Option<TlsAcceptor>>,
     quota: Mutex<Quota>,
+    peers: Mutex<Option<gather::Peers>>,
+    look_up_user: fn(u32) -> Option<String>,
+    user_names: Mutex<HashMap<u32, String>>,
 }
 
 /// Of a token from `relume token`.
@@ -49,12 +58,18 @@ struct Issued {
 }
 
 /// Serves on a thread of its own, until the process ends.
-pub fn serve(Http { listener, access }: Http, shared: Arc<Shared>) -> Result<Arc<Api>, CollectorError> {
+pub fn serve(
+    Http { listener, access, user_name }: Http,
+    shared: Arc<Shared>,
+) -> Result<Arc<Api>, CollectorError> {
     let state = Arc::new(Api {
         shared,
         access: Mutex::default(),
         acceptor: Mutex::default(),
         quota: Mutex::default(),
+        peers: Mutex::default(),
+        look_up_user: user_name,
+        user_names: Mutex::default(),
     });
     state.allow(access)?;
     let guard = || middleware::from_fn_with_state(state.clone(), authorise);
@@ -69,6 +84,8 @@ pub fn serve(Http { listener, access }: Http, shared: Arc<Shared>) -> Result<Arc
         .route("/progress/{id}", get(reads::progress))
         .route("/explain/{id}", get(reads::explain))
         .route("/timeline/{id}", get(reads::timeline))
+        .route("/processes", get(usage::processes))
+        .route("/usage", get(usage::usage))
         .route("/alerts", post(alerts::receive))
         .merge(acts::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -78,6 +95,10 @@ pub fn serve(Http { listener, access }: Http, shared: Arc<Shared>) -> Result<Arc
         .route_layer(guard())
         .route_layer(middleware::map_response(pages::dress))
         .merge(pages::assets())
+        .route(
+            gather::ROUTE,
+            post(gather::answer).layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).layer(guard()),
+        )
         .route("/metrics", get(metrics))
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
@@ -130,11 +151,12 @@ async fn authorise(
     next: Next,
 ) -> Response {
     let is_webhook = request.uri().path() == "/alerts";
-    let is_read = request.method().is_safe();
+    let is_read = request.method().is_safe() || request.uri().path() == gather::ROUTE;
     let admitted = if needs_token(request.method(), request.uri().path(), from) {
         api.admit(request.headers(), is_read).await.map(Some)
     } else {
-        Ok(None)
+        // Its token may still show it what only a job's owner sees.
+        Ok(api.admit(request.headers(), is_read).await.ok())
     };
     let response = match admitted {
         Ok(None) => next.run(request).await,
@@ -157,7 +179,10 @@ async fn authorise(
 impl Api {
     /// Connections that are open keep their certificate.
     pub fn allow(&self, access: Access) -> Result<(), CollectorError> {
-        *lock(&self.acceptor) = access.tls.as_ref().map(tls::acceptor).transpose()?;
+        let (acceptor, peers) =
+            (access.tls.as_ref().map(tls::acceptor).transpose()?, gather::Peers::of(&access)?);
+        *lock(&self.acceptor) = acceptor;
+        *lock(&self.peers) = peers;
         *lock(&self.access) = access;
         Ok(())
     }
@@ -207,16 +232,31 @@ async fn aside(api: Arc<Api>, answer: impl FnOnce(&Api) -> Response + Send + 'st
     tokio::task::spawn_blocking(move || answer(&api)).await.unwrap_or_else(failure)
 }
 
+/// The same for a step on the way to an answer.
+async fn blocking<T: Send + 'static>(api: Arc<Api>, step: impl FnOnce(&Api) -> T + Send + 'static) -> T {
+    let done = tokio::task::spawn_blocking(move || step(&api)).await;
+    done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
 async fn metrics(State(api): State<Arc<Api>>) -> Response {
-    aside(api, |Api { shared, .. }| {
+    aside(api, |api @ Api { shared, .. }| {
         let (controller, now) = (lock(&shared.controller), shared.now());
         let is_ready = shared.is_ready.load(Ordering::Relaxed);
         let status = controller.speaks_for_site(now).then(|| Status::of_site(&controller, now));
         let is_controller = controller.is_leading() && controller.in_charge(now).is_ok();
         let scrape = Scrape { now: now.time, is_ready, is_controller, status };
         drop(controller);
+        let groups = |by| shared.observed.processes(&Wanted { by: Some(by), ..Wanted::default() }).processes;
+        let of_processes =
+            crate::metrics::of_processes(groups(Grouping::User), groups(Grouping::Service), |uid| {
+                api.user_name(uid)
+            });
         let with_type = |text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response();
-        shared.metrics.render(&scrape).map_or_else(failure, with_type)
+        shared
+            .metrics
+            .render(&scrape)
+            .and_then(|text| Ok(text + &of_processes?))
+            .map_or_else(failure, with_type)
     })
     .await
 }

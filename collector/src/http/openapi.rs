@@ -9,7 +9,7 @@ use utoipa::openapi::request_body::RequestBodyBuilder;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, HttpMethod, Ref, Required, ResponseBuilder};
 
-use super::{alerts, reads};
+use super::{alerts, reads, usage};
 
 /// What `acts` serves: a path, a summary, and the schema of its body.
 const ACTS: [(&str, &str, Option<&str>); 17] = [
@@ -41,7 +41,7 @@ const ACTS: [(&str, &str, Option<&str>); 17] = [
     info(title = "relume", description = "A GET from the collector's own host takes no token. Readers ignore fields and events that they do not know."),
     servers((url = "/api/v1")),
     security(("token" = [])),
-    paths(reads::status, reads::nodes, reads::jobs, reads::progress, reads::findings, reads::events, reads::journal, reads::base, reads::explain, reads::timeline, alerts::receive),
+    paths(reads::status, reads::nodes, reads::jobs, reads::progress, reads::findings, reads::events, reads::journal, reads::base, reads::explain, reads::timeline, usage::processes, usage::usage, alerts::receive),
     components(schemas(Answer, Options, NewJobOnNodes, NewSubmission, NewSilence)),
 )]
 struct Document;

@@ -3,22 +3,27 @@
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use jiff::Timestamp;
+use relume_control::admission::Caller;
 
-use super::{Api, aside, failure};
+use super::{Api, aside, failure, timelines, usage};
 use crate::pages::{self, Listing, Range};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+const USAGE_ROWS: usize = 200;
 const REFUSAL_BYTES: usize = 64 << 10;
 
 pub fn guarded() -> Router<Arc<Api>> {
-    Router::new().route("/", get(cluster)).route("/explain/{id}", get(explanation))
+    Router::new()
+        .route("/", get(cluster))
+        .route("/explain/{id}", get(explanation))
+        .route("/usage", get(usage_page))
 }
 
 pub fn assets() -> Router<Arc<Api>> {
@@ -46,11 +51,20 @@ async fn explanation(
     State(api): State<Arc<Api>>,
     Path(id): Path<String>,
     Query(range): Query<Range>,
+    caller: Option<Extension<Caller>>,
 ) -> Response {
-    aside(api, move |api| {
-        api.with_timeline(&id, |timeline| html(pages::explanation(&timeline, &range, Timestamp::now())))
-    })
-    .await
+    match timelines::timeline(&api, id, caller.map(|it| it.0), true).await {
+        Ok(timeline) => {
+            aside(api, move |_| html(pages::explanation(&timeline, &range, Timestamp::now()))).await
+        }
+        Err(refused) => api.refuse(refused),
+    }
+}
+
+async fn usage_page(State(api): State<Arc<Api>>, Query(span): Query<usage::Span>) -> Response {
+    let since = span.since.clone().unwrap_or_else(|| "30d".into());
+    let found = usage::of_site(&api, usage::Span { limit: span.limit.or(Some(USAGE_ROWS)), ..span }).await;
+    found.map_or_else(|refused| api.refuse(refused), |usage| html(pages::usage(&usage, &since)))
 }
 
 /// Makes a page of a refusal, and keeps every page from loading anything from elsewhere.

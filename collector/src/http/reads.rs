@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use jiff::Timestamp;
+
 use relume_control::admission::{Caller, Refusal, Refused};
 use relume_control::status::{JobStatus, NodeStatus, Status};
 use relume_protocol::event::Event;
@@ -14,8 +14,8 @@ use relume_protocol::id::NodeName;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Api, aside, failure};
-use crate::explanation::{Explanation, ExplanationError, Records, Timeline};
+use super::{Api, aside, failure, timelines};
+use crate::explanation::{Explanation, ExplanationError, Timeline};
 use crate::journal::{Base, EventPage, Filter, Journal};
 use crate::lock;
 use crate::lookup::{Progress, Wanted};
@@ -165,8 +165,13 @@ async fn for_operator<T: Serialize>(
     params(("id" = String, Path, description = "The id of a finding, an alert, an action or a job; the name of a node or a job; or `site`")),
     responses((status = 200, description = "What `relume explain --json` prints", body = Explanation)),
 )]
-pub async fn explain(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Response {
-    aside(api, move |api| api.with_timeline(&id, |timeline| Json(timeline.explanation).into_response())).await
+pub async fn explain(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    caller: Option<Extension<Caller>>,
+) -> Response {
+    let found = timelines::timeline(&api, id, caller.map(|it| it.0), false).await;
+    found.map_or_else(|refused| api.refuse(refused), |timeline| Json(timeline.explanation).into_response())
 }
 
 /// The same, with its job's or node's events and resources over time
@@ -176,29 +181,11 @@ pub async fn explain(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Res
     params(("id" = String, Path, description = "As for /explain")),
     responses((status = 200, description = "What `relume report JOB --json` prints", body = Timeline)),
 )]
-pub async fn timeline(State(api): State<Arc<Api>>, Path(id): Path<String>) -> Response {
-    aside(api, move |api| api.with_timeline(&id, |timeline| Json(timeline).into_response())).await
-}
-
-impl Api {
-    pub(super) fn with_timeline(&self, id: &str, answer: impl FnOnce(Timeline) -> Response) -> Response {
-        let records = Records {
-            journal: self.shared.journal.clone(),
-            status: self.shared.status(),
-            now: Timestamp::now(),
-        };
-        match records.timeline(id) {
-            Ok(mut timeline) => {
-                if let Some(tracks) = self.shared.tracks.as_ref().map(lock) {
-                    let track = match &timeline.explanation {
-                        Explanation { job: Some(job), .. } => tracks.jobs.get(&job.job_id),
-                        Explanation { node, .. } => node.as_ref().and_then(|node| tracks.nodes.get(node)),
-                    };
-                    timeline.points = track.map(|track| track.points.clone()).unwrap_or_default();
-                }
-                answer(timeline)
-            }
-            Err(error) => self.refuse(refusal(error)),
-        }
-    }
+pub async fn timeline(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    caller: Option<Extension<Caller>>,
+) -> Response {
+    let found = timelines::timeline(&api, id, caller.map(|it| it.0), true).await;
+    found.map_or_else(|refused| api.refuse(refused), |timeline| Json(timeline).into_response())
 }

@@ -21,6 +21,11 @@ const TIME: &str = "json ->> 'time'";
 /// `EventKind::is_routine`, for SQLite. Another list needs another name for its index.
 const IS_ROUTINE: &str = "(json ->> 'event') IN ('checkpoint_requested', 'checkpoint_completed', 'checkpoint_stored', \
     'interval_chosen', 'end_forecast')";
+/// Entries that are few, and that `relume usage` counts: the start of a later attempt, and what may be a node's fault.
+const IS_SETBACK: &str = "(json ->> 'event' IN ('node_lost', 'finding_opened') \
+                          OR (json ->> 'event' = 'attempt_started' AND json ->> 'attempt' > 1))";
+/// A checkpoint that an attempt is given is among so many of its job's entries before it.
+const RESTART_ENTRIES: u32 = 30;
 /// An action's course takes fewer of its job's entries than this.
 const COURSE_ENTRIES: u32 = 100;
 
@@ -34,7 +39,8 @@ pub(super) fn indexes() -> String {
     let notable = format!(
         "DROP INDEX IF EXISTS notable; CREATE INDEX IF NOT EXISTS unusual ON entries ({JOB_ID}) WHERE NOT {IS_ROUTINE};"
     );
-    keys.into_iter().map(index).chain([notable]).collect()
+    let setbacks = format!("CREATE INDEX IF NOT EXISTS setbacks ON entries ({TIME}) WHERE {IS_SETBACK};");
+    keys.into_iter().map(index).chain([notable, setbacks]).collect()
 }
 
 #[derive(Debug, Default, Deserialize, utoipa::IntoParams)]
@@ -201,6 +207,49 @@ impl Journal {
     pub fn of_job(&self, job: &JobId, most: u32) -> rusqlite::Result<Vec<Entry>> {
         let notable = self.last(&format!("{JOB_ID} = ?1 AND NOT {IS_ROUTINE}"), job.as_str(), most)?;
         Ok(in_order(notable.into_iter().chain(self.last(&format!("{JOB_ID} = ?1"), job.as_str(), most)?)))
+    }
+
+    /// The last `most` entries of this name, of the job or else of its tasks or copies.
+    pub fn named(&self, event: &str, job: &JobId, of_parts: bool, most: u32) -> rusqlite::Result<Vec<Entry>> {
+        // The backtick follows the underscore.
+        let (first, last) = if of_parts {
+            (format!("{job}_"), format!("{job}`"))
+        } else {
+            (job.to_string(), job.to_string())
+        };
+        let clause = format!(
+            "{JOB_ID} BETWEEN ?1 AND ?2 AND json ->> 'event' = ?3 ORDER BY {JOB_ID} DESC, id DESC LIMIT ?4"
+        );
+        self.rows(&clause, params![first, last, event, most]).map(in_order)
+    }
+
+    /// The `usage_measured` entries among the last few of the jobs of this name.
+    pub fn usage_of_name(&self, name: &str) -> rusqlite::Result<Vec<Entry>> {
+        let latest = format!(
+            "SELECT id FROM entries WHERE {JOB} = ?1 AND NOT {IS_ROUTINE} ORDER BY id DESC LIMIT {PAGE_EVENTS}"
+        );
+        self.rows(&format!("id IN ({latest}) AND json ->> 'event' = 'usage_measured'"), [name]).map(in_order)
+    }
+
+    /// The last `most` from that time on, each with its row.
+    pub fn setbacks(&self, since: Timestamp, most: u32) -> Rows {
+        let found = format!(
+            "SELECT id FROM entries INDEXED BY setbacks WHERE {IS_SETBACK} AND {TIME} >= ?1 ORDER BY {TIME} DESC LIMIT ?2"
+        );
+        self.rows(&format!("id IN ({found})"), params![start_of_second(since), most])
+    }
+
+    /// What leads up to the start of a later attempt in this row: the start before it, and the job's last few entries.
+    pub fn before_restart(&self, job: &JobId, row: i64) -> rusqlite::Result<Vec<Entry>> {
+        let earlier = |condition: &str, most: u32| {
+            self.rows(
+                &format!("{JOB_ID} = ?1 AND id < ?2 {condition} ORDER BY id DESC LIMIT ?3"),
+                params![job.as_str(), row, most],
+            )
+        };
+        let start = earlier(&format!("AND NOT {IS_ROUTINE} AND json ->> 'event' = 'attempt_started'"), 1)?;
+        let first = start.first().map_or(0, |(row, _)| *row);
+        Ok(in_order(earlier("", RESTART_ENTRIES)?.into_iter().filter(|(row, _)| *row > first).chain(start)))
     }
 
     pub fn of_node(&self, node: &NodeName, most: u32) -> rusqlite::Result<Vec<Entry>> {

@@ -14,7 +14,13 @@ pub const MAX_SERIES: usize = 5000;
 
 type Gauge<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
-const NODE_GAUGES: [Gauge<NodeStatus>; 11] = [
+const NODE_GAUGES: [Gauge<NodeStatus>; 13] = [
+    ("node_power_watts", "What the node is measured to draw.", |node| {
+        node.load.power_watts.filter(|_| !node.load.is_power_estimate)
+    }),
+    ("node_estimated_power_watts", "What it draws by its operator's figures.", |node| {
+        node.load.power_watts.filter(|_| node.load.is_power_estimate)
+    }),
     ("node_slots", "Slots for submitted jobs.", |node| node.standing.slots.map(f64::from)),
     ("node_slots_used", "Those that are taken.", |node| {
         node.standing.slots.map(|_| node.standing.slots_used.into())
@@ -57,7 +63,10 @@ const GPU_GAUGES: [Gauge<GpuLoad>; 8] = [
     }),
 ];
 
-const SITE_GAUGES: [Gauge<Status>; 7] = [
+const SITE_GAUGES: [Gauge<Status>; 8] = [
+    ("power_budget_watts", "What the site may draw in this hour.", |site| {
+        site.power.map(|it| it.budget_watts)
+    }),
     ("at_risk_core_seconds", "CPU time of all jobs that is in no checkpoint.", |site| {
         Some(site.at_risk_core_seconds())
     }),

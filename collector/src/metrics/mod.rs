@@ -4,6 +4,7 @@
 //! journal, and gauges that are made anew from the [`Status`] for each scrape, so that a job's series end with the job.
 
 mod gauges;
+mod processes;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use relume_control::status::Status;
 use relume_control::webhook::Fate;
 use relume_protocol::frame::Skipped;
 
+pub use processes::of_processes;
 pub use tally::Tally;
 
 use crate::lock;

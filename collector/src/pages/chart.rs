@@ -31,7 +31,7 @@ pub struct Axis {
 
 impl Axis {
     pub fn of(timeline: &Timeline, last: Option<Duration>, now: Timestamp) -> Self {
-        let Timeline { explanation, events, points } = timeline;
+        let Timeline { explanation, events, points, .. } = timeline;
         let times = || events.iter().map(|event| event.time).chain(points.iter().map(|point| point.time));
         let (first, end) = (times().min().unwrap_or(now), times().max().unwrap_or(now));
         let (from, to) = match (last, explanation.events.first().zip(explanation.events.last())) {

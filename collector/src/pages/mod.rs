@@ -11,12 +11,14 @@ use std::fmt::Display;
 
 use askama::Template;
 use jiff::Timestamp;
+use relume_analytics::usage::table::Grouping;
 use relume_protocol::event::{Event, EventKind, Outcome, ResumeVerdict, words};
 use relume_protocol::text::Plain;
 use relume_protocol::units::parse_duration;
 use serde::Deserialize;
 
 use crate::explanation::{Explanation, Subject, Timeline};
+use crate::usage::site::SiteUsage;
 use chart::{Axis, Chart};
 pub(crate) use cluster::{Listing, cluster};
 use lanes::Lanes;
@@ -146,4 +148,27 @@ struct Refusal<'a> {
 
 pub(crate) fn refusal(cause: &str, needs_token: bool) -> askama::Result<String> {
     Refusal { is_file: false, cause, needs_token }.render()
+}
+
+#[derive(Template)]
+#[template(path = "usage.html")]
+struct UsagePage<'a> {
+    is_file: bool,
+    usage: &'a SiteUsage,
+    since: &'a str,
+    titles: Vec<&'static str>,
+    /// Each with the id that its first cell leads to.
+    rows: Vec<(Option<&'a String>, Vec<String>)>,
+}
+
+impl UsagePage<'_> {
+    fn is_chosen(&self, span: &str) -> bool {
+        self.since == span
+    }
+}
+
+pub(crate) fn usage(usage: &SiteUsage, since: &str) -> askama::Result<String> {
+    let (titles, cells) = usage.table();
+    let rows = usage.rows.iter().map(|row| row.job_id.as_ref().or(row.node.as_ref())).zip(cells).collect();
+    UsagePage { is_file: false, usage, since, titles, rows }.render()
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use relume_protocol::event::{Dependency, Outcome};
+use relume_protocol::event::{Dependency, Outcome, Sweep};
 use relume_protocol::id::JobId;
 
 use super::{ClusterState, Job, JobState};
@@ -15,6 +15,8 @@ impl Job {
             job: self.about.job.clone(),
             home: self.home().cloned().unwrap_or_default(),
             outcome: self.outcome(),
+            tasks: Default::default(),
+            row: None,
         }
     }
 
@@ -24,6 +26,10 @@ impl Job {
         self.after = after;
         self.waits_since = Some(time);
     }
+}
+
+fn sweep_of(job: &Job) -> Option<&Sweep> {
+    job.parts.as_ref()?.sweep()
 }
 
 impl ClusterState {
@@ -67,6 +73,13 @@ impl ClusterState {
     pub(super) fn block(&mut self, id: &JobId, mut after: Vec<Dependency>, time: Timestamp) {
         for dependency in &mut after {
             dependency.outcome = dependency.outcome.or_else(|| self.outcome_of(&dependency.job_id));
+            if let Some((whole, index)) = self.whole_of(&dependency.job_id) {
+                dependency.row = sweep_of(whole).and_then(|sweep| sweep.row_hash(index)).map(String::from);
+            } else if let Some(sweep) =
+                self.jobs.get(&dependency.job_id).and_then(sweep_of).filter(|_| dependency.tasks.is_empty())
+            {
+                dependency.tasks = sweep.tasks.clone();
+            }
         }
         self.change(id, |job| job.wait_for(after, time));
     }
@@ -91,15 +104,32 @@ impl ClusterState {
         for id in Vec::from_iter(self.index.held.iter().filter(is_affected).cloned()) {
             let mut after = self.jobs[&id].after.clone();
             for dependency in after.iter_mut().filter(|it| is_replaced(it)) {
-                let successor =
-                    dependency.job_id.whole().map_or_else(|| new.clone(), |(_, index)| new.part(index));
-                if self.knows(&successor) {
+                if let Some(successor) = self.successor(dependency, &self.jobs[new]) {
                     dependency.job_id = successor;
                     dependency.outcome = None;
                 }
             }
             self.block(&id, after, time);
         }
+    }
+
+    /// What of a `new` submission stands for a dependency that has failed, if anything does.
+    fn successor(&self, failed: &Dependency, new: &Job) -> Option<JobId> {
+        let (id, sweep) = (&new.about.job_id, sweep_of(new));
+        let Some((_, index)) = failed.job_id.whole() else {
+            let is_covered = |sweep: &Sweep| {
+                let done =
+                    self.swept.among(&failed.home, &Sweep { tasks: failed.tasks.clone(), ..sweep.clone() });
+                failed.tasks.iter().all(|task| sweep.tasks.contains(task) || done.contains(task))
+            };
+            return sweep.map_or(failed.tasks.is_empty(), is_covered).then(|| id.clone());
+        };
+        let (sweep, is_row) = (sweep?, failed.row.is_some());
+        let same_row =
+            || sweep.tasks.iter().find(|&task| is_row && sweep.row_hash(task) == failed.row.as_deref());
+        // A row that is not there any more has been corrected in its place.
+        let same_place = sweep.tasks.contains(index) && !(is_row && sweep.skipped.contains(index));
+        same_row().or(same_place.then_some(index)).map(|task| id.part(task))
     }
 
     /// All that the job waits for, directly or not. Were one of those to wait for it in turn, neither would ever start.

@@ -168,7 +168,10 @@ impl Parts {
             Some(format!("{succeeded} of {} succeeded", count(sweep.tasks.len(), "task"))),
             listed(&self.failed, Outcome::Failed),
             listed(&self.cancelled, Outcome::Cancelled),
-            (!self.pending.is_empty()).then(|| format!("{} did not start", self.pending.len())),
+            (!self.pending.is_empty()).then(|| {
+                let cause = if self.has_too_many_failures() { " after so many failures" } else { "" };
+                format!("{} did not start{cause}", self.pending.len())
+            }),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join("; ")
     }

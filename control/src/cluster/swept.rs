@@ -53,6 +53,10 @@ impl Swept {
             command_hash: sweep.command_hash,
             ..Succeeded::default()
         });
+        // A row may have overwritten the files of the one that it has replaced. A shorter table is a part, and replaces none.
+        if all.rows.len() <= sweep.tasks.len() {
+            all.rows.clear();
+        }
         for task in sweep.tasks.iter() {
             match (sweep.row_hash(task), succeeded.contains(task) || sweep.skipped.contains(task)) {
                 (Some(hash), true) => _ = all.rows.insert(hash.into()),

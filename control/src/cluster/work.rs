@@ -65,6 +65,12 @@ impl Work {
         self.began
     }
 
+    /// For how long it has had no attempt, as far as that is lost.
+    pub fn down_s(&self, now: Timestamp) -> f64 {
+        self.ended
+            .map_or(0.0, |ended| self.finished.unwrap_or(now).duration_since(ended).as_secs_f64().max(0.0))
+    }
+
     /// The running time that counts towards its end.
     pub fn elapsed_s(&self, now: Timestamp) -> f64 {
         let attempt_s =

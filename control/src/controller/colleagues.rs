@@ -26,6 +26,11 @@ impl Colleagues {
             .map(|(report, _)| report)
     }
 
+    /// The names of all but this collector.
+    pub fn names(&self, now: Duration, own: &CollectorReport) -> Vec<String> {
+        self.others(now, own.run).map(|it| it.collector.clone()).collect()
+    }
+
     /// Those whose settings are not the same as this collector's `own`.
     pub fn unlike(&self, now: Duration, own: &CollectorReport) -> Vec<&str> {
         let others = self.others(now, own.run);

@@ -10,7 +10,7 @@ use relume_protocol::event::{
 };
 use relume_protocol::id::{ActionId, FindingId, NodeName};
 
-use super::{Beater, Liveness, Rules};
+use super::{Beater, Draws, Liveness, Rules};
 use crate::cluster::{ClusterState, Job};
 use crate::predictors::Predictors;
 
@@ -70,6 +70,7 @@ pub(super) struct Context<'a> {
     pub predictors: &'a Predictors,
     pub liveness: &'a Liveness,
     pub rules: &'a Rules,
+    pub draws: &'a Draws,
     pub now: Now,
     pub term: u64,
     /// The local copy of the journal is taking entries.

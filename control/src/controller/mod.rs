@@ -19,6 +19,7 @@ mod lengths;
 mod liveness;
 mod members;
 mod policies;
+mod power;
 mod replicas;
 mod rules;
 mod scheduler;
@@ -27,6 +28,7 @@ mod tests;
 
 use std::time::Duration;
 
+use relume_analytics::queue::power::Headroom;
 use relume_protocol::event::{Entry, Event, EventKind};
 use relume_protocol::frame::Skipped;
 
@@ -45,6 +47,7 @@ use policies::{
     Adoptions, Comparisons, Drains, FindingAges, Planner, Strains, Takeovers, alerts, findings, incidents,
     peers, requests,
 };
+pub use power::{Draws, SitePower};
 pub use rules::Rules;
 use scheduler::Scheduler;
 
@@ -94,6 +97,7 @@ pub struct Controller {
     pub liveness: Liveness,
     pub rules: Rules,
     pub colleagues: Colleagues,
+    pub draws: Draws,
     /// Why this collector could not act just now, as its caller has found. It is reported, and sways no decision.
     pub impediment: Option<String>,
     /// Equal among collectors that decide alike.
@@ -122,6 +126,7 @@ impl Controller {
             liveness: Liveness::default(),
             rules,
             colleagues: Colleagues::default(),
+            draws: Draws::default(),
             impediment: None,
             settings_hash: 0,
             name,
@@ -178,6 +183,11 @@ impl Controller {
         self.is_leading() || (was_last && !self.liveness.flow_after(now.monotonic, Duration::ZERO).is_zero())
     }
 
+    /// `None` in an hour without a power budget.
+    pub fn power(&self, now: Now) -> Option<(SitePower, Option<Headroom>)> {
+        power::assess(&self.cluster, &self.liveness, &self.rules, &self.draws, now)
+    }
+
     /// In how many seconds a queued job's reservation begins, if it has one.
     pub fn start_in_s(&self, job: &Job) -> Option<f64> {
         self.term?;
@@ -222,6 +232,9 @@ impl Controller {
             Input::Health(Health::Collector(report)) => self.colleagues.take(now.monotonic, report),
             Input::Health(Health::Summary(summary)) => {
                 let summary = self.liveness.take_summary(now.monotonic, summary);
+                if summary.is_live && summary.load.power_watts.is_some() {
+                    self.draws.learn(&self.cluster, &summary);
+                }
                 self.if_leading(now, |deciders, context| deciders.weigh(context, &summary));
             }
             Input::Heartbeat(beater, read) => self.liveness.take_heartbeat(now.monotonic, beater, read),
@@ -244,6 +257,7 @@ impl Controller {
             predictors: &self.predictors,
             liveness: &self.liveness,
             rules: &self.rules,
+            draws: &self.draws,
             now,
             term,
             is_storing: self.is_storing,

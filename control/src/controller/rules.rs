@@ -2,6 +2,7 @@
 
 use relume_protocol::config::{Guards, Mode, ModeRule, Modes, UserLimits};
 use relume_protocol::event::ActionKind;
+use relume_protocol::power::Budget;
 
 use crate::cluster::Job;
 
@@ -13,6 +14,7 @@ pub struct Rules {
     pub modes_for: Vec<ModeRule>,
     pub guards: Guards,
     pub users: UserLimits,
+    pub power: Option<Budget>,
 }
 
 impl Rules {
@@ -23,6 +25,7 @@ impl Rules {
             modes_for: Vec::new(),
             guards: Guards::default(),
             users: UserLimits::default(),
+            power: None,
         }
     }
 

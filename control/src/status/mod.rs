@@ -19,7 +19,7 @@ use relume_protocol::units::seconds;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Balance, ClusterState, Job, JobState, Node, Resources};
-use crate::controller::{Controller, Now};
+use crate::controller::{Controller, Now, SitePower};
 use crate::health::{GpuLoad, Load};
 use crate::predictors::Predictors;
 pub use sweep::{SweepStatus, SweepTasks};
@@ -47,6 +47,8 @@ pub struct Status {
     pub paused: bool,
     pub breaker_open: bool,
     pub incident: bool,
+    /// In an hour for which the site has a power budget.
+    pub power: Option<SitePower>,
     pub nodes: Vec<NodeStatus>,
     /// A sweep is one of these, and so is a replicated job.
     pub jobs: Vec<JobStatus>,
@@ -243,6 +245,7 @@ impl Status {
             paused: cluster.is_paused,
             breaker_open: cluster.is_breaker_open,
             incident: cluster.incident.is_some(),
+            power: controller.power(now).map(|(site, _)| site),
             nodes: cluster.nodes.iter().map(node).collect(),
             jobs,
             tasks,

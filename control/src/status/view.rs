@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use relume_analytics::forecast::Remaining;
+use relume_analytics::queue::power::Headroom;
 use relume_protocol::event::Dependency;
 use relume_protocol::event::words::{count, ended, list};
 use relume_protocol::id::JobId;
+use relume_protocol::power::watts;
 use relume_protocol::units::{seconds, size};
 
 use super::{JobStatus, SweepTasks};
@@ -20,6 +22,7 @@ pub struct View<'a> {
     held: BTreeMap<&'a JobId, &'a Dependency>,
     /// What each kind of node has, and whether it makes an offer.
     kinds_of_node: Vec<(Resources, bool)>,
+    headroom: Option<Headroom>,
 }
 
 impl<'a> View<'a> {
@@ -36,6 +39,7 @@ impl<'a> View<'a> {
             now,
             lengths: Lengths::new(cluster, predictors, liveness, now),
             held: cluster.held(),
+            headroom: controller.power(now).and_then(|(_, headroom)| headroom),
             kinds_of_node,
         }
     }
@@ -130,7 +134,7 @@ impl<'a> View<'a> {
             self.held.get(&job.about.job_id)
         {
             return Some(format!(
-                "it is held, since {name} ({job_id}) {}; submit that again, or cancel this",
+                "it is held, since {name} ({job_id}) {}; submit all of that again, or cancel this",
                 ended(*outcome)
             ));
         } else if job.state == JobState::Blocked && !job.after.is_empty() {
@@ -141,7 +145,7 @@ impl<'a> View<'a> {
         } else if let Some(FailedStart { node, cause, .. }) = troubled().unwrap_or(job).failed_starts.last() {
             return Some(format!("it could not start on {node}: {cause}"));
         } else if job.is_queued() {
-            return self.why_too_large(job);
+            return self.why_too_large(job).or_else(|| self.why_no_power(job));
         } else if let Some(lost) = cluster.lost_member(job) {
             return Some(format!(
                 "its node {lost} is lost; if no other takes its place, `relume migrate --force` has one do so"
@@ -154,6 +158,20 @@ impl<'a> View<'a> {
             Some(true) => format!("{node} is silent; the job stays there unless its watchers lose it and the job's heartbeat stops"),
             _ => format!("{node} is silent, and the controller finds no heartbeat of the job in its store, so it cannot take it over"),
         })
+    }
+
+    fn why_no_power(&self, job: &Job) -> Option<String> {
+        let (headroom, needed) =
+            (self.headroom?, self.controller.draws.forecast(job)? * f64::from(job.gang.nodes));
+        let left = watts(headroom.left_watts.max(0.0));
+        (needed > headroom.left_watts && job.parts.as_ref().is_none_or(|parts| parts.startable() > 0)).then(
+            || {
+                format!(
+                    "it waits for power: it should draw {}, and the budget has {left} left",
+                    watts(needed)
+                )
+            },
+        )
     }
 
     fn why_too_large(&self, job: &Job) -> Option<String> {

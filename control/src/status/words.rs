@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use relume_protocol::event::words::list;
 use relume_protocol::id::JobId;
+use relume_protocol::power::watts;
 pub use relume_protocol::units::percent;
 use relume_protocol::units::{seconds, size, span};
 
@@ -54,7 +55,24 @@ impl Status {
             format!("The jobs of user {} have had all their automatic actions for this hour; `relume unpause` resets the count.", list(&self.spent_users))
         });
         let fixed = notices.into_iter().filter(|(holds, _)| *holds).map(|(_, notice)| notice.to_owned());
-        absence.chain(fixed).chain(spent).chain(self.warnings.iter().cloned()).collect()
+        let power = self.power.and_then(|power| {
+            let budget = watts(power.budget_watts);
+            match power.draw_watts {
+                None => Some(format!(
+                    "No node has a figure for its power, so the budget of {budget} holds nothing back."
+                )),
+                Some(draw) if draw > power.budget_watts => {
+                    let draws = if power.is_estimate { "is estimated to draw" } else { "draws" };
+                    Some(format!("The site {draws} {}, and its power budget is {budget}.", watts(draw)))
+                }
+                Some(_) if power.nodes_without_figure > 0 => Some(format!(
+                    "The power budget leaves out {} without a figure.",
+                    relume_protocol::event::words::count(power.nodes_without_figure, "node")
+                )),
+                Some(_) => None,
+            }
+        });
+        absence.chain(fixed).chain(spent).chain(power).chain(self.warnings.iter().cloned()).collect()
     }
 
     pub fn at_risk_core_seconds(&self) -> f64 {

@@ -1,4 +1,4 @@
-//! The Slurm job, the container and the pod that a process's cgroups name.
+//! The Slurm job, the container, the pod and the systemd unit that a process's cgroups name.
 
 use crate::procfs::number;
 
@@ -8,6 +8,8 @@ pub struct Home {
     pub slurm: Option<SlurmGroup>,
     pub container: Option<String>,
     pub pod: Option<String>,
+    /// The innermost. A service's name is without its ending.
+    pub unit: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +40,10 @@ impl Home {
             home.slurm = home.slurm.or_else(|| slurm_group(&parts));
             home.container = home.container.or_else(|| parts.iter().rev().find_map(|part| container(part)));
             home.pod = home.pod.or_else(|| parts.iter().find_map(|part| pod(part)));
+            let unit = |part: &&str| {
+                part.strip_suffix(".service").or(part.ends_with(".scope").then_some(*part)).map(String::from)
+            };
+            home.unit = home.unit.or_else(|| parts.iter().rev().find_map(unit));
         }
         home
     }

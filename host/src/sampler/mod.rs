@@ -13,6 +13,7 @@ pub mod gpu;
 mod home;
 mod node;
 pub mod perf;
+pub mod power;
 mod processes;
 mod profile;
 mod rank;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use relume_protocol::cgroup_unit;
 use relume_protocol::counters::{ProcessCounter as C, ProcessCounters};
 use relume_protocol::frame::FULL_EVERY;
 use relume_protocol::id::JobId;
@@ -289,6 +290,11 @@ impl Processes {
             counters.set(C::CpuUserMicros, Some(proc.ticks_to_micros(stat.cpu_ticks - stat.system_ticks)));
             counters.set(C::CpuSystemMicros, Some(proc.ticks_to_micros(stat.system_ticks)));
             memory.rlimits.read(proc, pid, self.sequence, &mut counters);
+        } else if is_notable && self.scope == Scope::Node {
+            memory.rlimits.count_seldom(proc, pid, self.sequence, &mut counters);
+        }
+        if let Some(unit) = memory.home.as_ref().and_then(|home| home.unit.as_ref()) {
+            cgroup_unit::set(&mut counters, unit);
         }
 
         // Reading evicted pages again is a wait too, though often too short to be caught in.

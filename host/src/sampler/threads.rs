@@ -54,7 +54,8 @@ impl Threads {
             {
                 let [voluntary, involuntary, kib @ ..] = numbers(status, STATUS_KEYS);
                 thread.counts = [thread.counts[0], voluntary, involuntary];
-                let [state, cpus] = fields(status, ["State:", "Cpus_allowed:"]);
+                let [state, cpus, uid] = fields(status, ["State:", "Cpus_allowed:", "Uid:"]);
+                counters.set(C::Uid, uid.and_then(number));
                 thread.is_blocked = state.map(|state| state == b"D");
                 thread.allowed_cpus = cpus.and_then(folded_mask);
                 memory = memory.or(kib[0].map(|_| kib));

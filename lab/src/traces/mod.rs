@@ -6,6 +6,7 @@
 pub mod checkpoints;
 pub mod deadlines;
 mod pool;
+pub mod power;
 pub mod replication;
 mod rules;
 #[cfg(test)]

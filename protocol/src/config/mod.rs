@@ -75,6 +75,7 @@ pub struct PerUser {
     pub users: UserLimits,
     /// The first that fits an action applies.
     pub modes_for: Vec<ModeRule>,
+    pub power: Option<crate::power::Budget>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,6 +128,7 @@ const EXAMPLES: Examples = &[
         r#"[[modes_for]], with partition = "gpu", job = "train-*" or user = 1000, and mode = "auto", below it"#,
     ),
     ("s3", r#"[s3], with endpoint = "https://s3.site" and keys_file = "s3.keys" below it"#),
+    ("power", r#"[power], with budget = "40kW" and hours = { "8-18" = "25kW" } below it"#),
     ("gpu", "[gpu], with application_xids = [13, 31, 43] below it"),
     ("tls", r#"[tls], with cert_file = "api.crt" and key_file = "api.key" below it"#),
     ("alertmanager", r#"[alertmanager], with urls = ["http://alerts:9093"] below it"#),
@@ -148,7 +150,7 @@ impl Config {
     pub fn load_with_users(path: &Path) -> Result<(Self, PerUser), SettingsError> {
         let file = SettingsFile::read(path, EXAMPLES)?;
         let (mut config, per_user): (Self, PerUser) =
-            (file.parse_without(&["users", "modes_for"])?, file.parse()?);
+            (file.parse_without(&["users", "modes_for", "power"])?, file.parse()?);
         for rule in &per_user.modes_for {
             if rule.user.is_none() && rule.partition.is_none() && rule.job.is_none() {
                 return Err(file.fault("modes_for", "each needs a `user`, a `partition` or a `job`"));

@@ -44,6 +44,12 @@ pub struct Dependency {
     pub home: String,
     /// `None` until it has finished.
     pub outcome: Option<Outcome>,
+    /// Of a sweep, its tasks. A later submission takes its place only if that leaves none of them undone.
+    #[serde(default, skip_serializing_if = "Indices::is_empty")]
+    pub tasks: Indices,
+    /// Of a task of a table, the hash by which its row is found again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -7,12 +7,14 @@ mod adoption;
 mod allows;
 mod demands;
 mod entry;
+mod failure;
 mod finding;
 mod gang;
 mod phase_use;
 mod plan;
 mod silence;
 mod terms;
+mod usage;
 pub mod words;
 
 use jiff::Timestamp;
@@ -26,12 +28,14 @@ pub use adoption::Adoption;
 pub use allows::{Allows, Capability};
 pub use demands::{Demands, Dependency, Needs, Replicas, Strain, Sweep};
 pub use entry::{Entry, Origin};
+pub use failure::{Failure, FailureCause, FailureDetails};
 pub use finding::{Culprit, Finding, FindingKind, Loss, Wait};
 pub use gang::Gang;
 pub use phase_use::PhaseUse;
 pub use plan::{Destination, Plan};
 pub use silence::Silence;
 pub use terms::{Cadence, Priority, Terms};
+pub use usage::AttemptUsage;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Event {
@@ -293,6 +297,10 @@ pub enum EventKind {
         disk_bytes_per_second: u64,
         network_bytes_per_second: u64,
     },
+    /// It follows an `attempt_ended`, but for that of a task which has succeeded within a second.
+    UsageMeasured(AttemptUsage),
+    /// It follows the `attempt_ended` of an attempt that has crashed or hung.
+    FailureNoted(Failure),
     /// An event of a newer release.
     #[serde(other)]
     Unknown,

@@ -66,6 +66,13 @@ pub fn sentence(event: &Event, folder: Option<&Path>) -> String {
         EventKind::AlertReceived(alert) => {
             format!("the alert {} fires, and calls for a {}", alert.name, noun(alert.action))
         }
+        EventKind::UsageMeasured(used) => format!(
+            "attempt {attempt} used {} of CPU time in {}, and at most {}",
+            span(seconds(used.cpu_seconds)),
+            span(seconds(used.elapsed_seconds)),
+            size(used.peak_memory_bytes)
+        ),
+        EventKind::FailureNoted(failure) => format!("the likely cause: {}", failure.cause().words().0),
         EventKind::AlertResolved { .. } => "the alert has stopped firing".into(),
         EventKind::CheckpointRequested => "asked the job for a checkpoint".into(),
         EventKind::CheckpointCompleted { path, bytes, .. } => {

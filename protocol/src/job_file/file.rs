@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::written::{EXAMPLES, Written};
-use super::{Defaults, Format, IfIgnored, Job, Layout, Task, WrittenLayout, WrittenNeeds, resolve};
+use super::{Defaults, Format, IfIgnored, Job, Layout, Notify, Task, WrittenLayout, WrittenNeeds, resolve};
 use crate::event::{Needs, Replicas};
 use crate::settings_file::{SettingsError, SettingsFile};
 
@@ -15,6 +15,7 @@ pub struct JobFile {
     pub if_ignored: Option<String>,
     pub written_layout: WrittenLayout,
     pub written_needs: WrittenNeeds,
+    pub notify: Option<Notify>,
     pub(super) path: Option<PathBuf>,
     pub(super) file: SettingsFile,
     pub(super) task: Option<Task>,
@@ -37,13 +38,14 @@ impl JobFile {
     }
 
     fn parse(path: Option<&Path>, file: SettingsFile) -> Result<Self, SettingsError> {
-        let apart = [&WrittenLayout::KEYS[..], &WrittenNeeds::KEYS].concat();
+        let apart = [&WrittenLayout::KEYS[..], &WrittenNeeds::KEYS, &[Notify::KEY]].concat();
         let (written, if_ignored) = file.parse_apart_from(&apart, "checkpoint", "if_ignored")?;
         Ok(Self {
             written,
             if_ignored,
             written_layout: file.parse()?,
             written_needs: file.parse()?,
+            notify: Notify::read(&file)?,
             path: path.map(Path::to_owned),
             file,
             task: None,
@@ -69,6 +71,9 @@ impl JobFile {
             table.get_mut("checkpoint").zip(self.if_ignored.clone())
         {
             checkpoint.insert("if_ignored".into(), word.into());
+        }
+        if let Some(notify) = &self.notify {
+            table.insert(Notify::KEY.into(), toml::Value::try_from(notify).expect(HAS_TOML_TYPES));
         }
         table.to_string()
     }

@@ -74,7 +74,8 @@ fn open_quote(script: &str) -> Option<char> {
 }
 
 fn variable_of(title: &str) -> String {
-    let name = title.trim().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let words = title.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let name = Vec::from_iter(words).join("_");
     format!("RELUME_VALUE_{}", name.to_ascii_uppercase())
 }
 

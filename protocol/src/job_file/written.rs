@@ -105,5 +105,9 @@ pub const EXAMPLES: Examples = &[
     ("progress.total", "total = 10000"),
     ("progress.stall_after", r#"stall_after = "10m" or "auto""#),
     ("progress.start_within", r#"start_within = "1h""#),
+    ("notify", r#"[notify], with command = ["./tell-me"] or url = "https://hooks.example.org/x" below it"#),
+    ("notify.command", r#"command = ["./tell-me"]"#),
+    ("notify.url", r#"url = "https://hooks.example.org/x""#),
+    ("notify.on", r#"on = ["finished", "restarted", "finding"]"#),
     ("slurm", "[slurm], with requeue = true below it"),
 ];

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process::Command;
-use std::sync::Once;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -13,6 +13,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios;
 
 use super::Scanner;
+use crate::post_mortem::TAIL_BYTES;
 use crate::wake::Wake;
 
 /// Programs hold their output back in blocks unless it goes to a terminal.
@@ -32,13 +33,16 @@ pub struct Output {
     all_done: Receiver<()>,
     /// The job's ends of its standard output and error.
     ends: Vec<OwnedFd>,
+    /// The last bytes of each channel.
+    tails: Vec<Arc<Mutex<Vec<u8>>>>,
 }
 
 impl Output {
     /// Sets the command's standard output and error.
     pub fn connect(command: &mut Command, scanner: &Scanner, kind: Channel) -> io::Result<Self> {
         let (running, all_done) = channel();
-        let mut output = Self { finishes: Vec::new(), running, all_done, ends: Vec::new() };
+        let mut output =
+            Self { finishes: Vec::new(), running, all_done, ends: Vec::new(), tails: Vec::new() };
         let (stdout, stderr) = (rustix::stdio::stdout(), rustix::stdio::stderr());
         let is_terminal = |sink: BorrowedFd| kind != Channel::Pipes && sink.is_terminal();
         let job_stdout =
@@ -82,20 +86,24 @@ impl Output {
         let finish = Wake::new()?;
         let (scanner, wake, running) = (scanner.clone(), finish.clone(), self.running.clone());
         self.finishes.push(finish);
+        let tail = Arc::<Mutex<Vec<u8>>>::default();
+        self.tails.push(tail.clone());
         crate::spawn("output", move || {
-            pump(&ours, sink, scanner, &wake);
+            pump(&ours, sink, scanner, &tail, &wake);
             drop(running);
         });
         Ok(theirs)
     }
 
     /// Waits until all that the job wrote has been passed on, or else a little longer than until `gives_up`.
-    pub fn finish(self, gives_up: impl Fn() -> bool) {
-        let Self { finishes, running, all_done, .. } = self;
+    /// Gives the ends of its error output and of its standard output, or the one end of both.
+    pub fn finish(self, gives_up: impl Fn() -> bool) -> Vec<Vec<u8>> {
+        let Self { finishes, running, all_done, tails, .. } = self;
         drop(running);
         finishes.iter().for_each(Wake::ring);
         while all_done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) && !gives_up() {
         }
+        tails.iter().rev().map(|tail| crate::lock(tail).clone()).collect()
     }
 }
 
@@ -121,13 +129,14 @@ fn terminal(like: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 
 static WARN_ONCE: Once = Once::new();
 
-fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake) {
+fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, tail: &Mutex<Vec<u8>>, finish: &Wake) {
     let mut buffer = vec![0; 128 << 10];
     let mut is_finishing = false;
     loop {
         match rustix::io::read(source, &mut buffer[..]) {
             Ok(length @ 1..) => {
                 scanner.feed(&buffer[..length]);
+                keep_end(&mut crate::lock(tail), &buffer[..length]);
                 // A job that waits for whoever reads our output is not hung.
                 scanner.set_unreadable(true);
                 if let Err(error) = pass_on(sink, &buffer[..length]) {
@@ -142,6 +151,13 @@ fn pump(source: &OwnedFd, sink: BorrowedFd, mut scanner: Scanner, finish: &Wake)
             // A terminal ends with EIO.
             Ok(0) | Err(_) => return,
         }
+    }
+}
+
+fn keep_end(tail: &mut Vec<u8>, more: &[u8]) {
+    tail.extend_from_slice(&more[more.len().saturating_sub(TAIL_BYTES)..]);
+    if tail.len() > 2 * TAIL_BYTES {
+        tail.drain(..tail.len() - TAIL_BYTES);
     }
 }
 

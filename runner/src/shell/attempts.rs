@@ -10,7 +10,7 @@ use relume_host::usage;
 use relume_protocol::event::{Event, EventKind, Wait};
 use relume_protocol::job_file::{RequestBy, Target};
 
-use super::{Message, Shell, Spread, teller};
+use super::{Account, Message, Shell, Spread, teller};
 use crate::applications::{Launch, Refusal};
 use crate::attempt::{Attempt, NotRequested, Setting};
 use crate::checkpoint::watcher::WatchRequest;
@@ -100,6 +100,9 @@ impl<W: FnMut(&Event)> Shell<W> {
         self.ask(WatchRequest::Watch);
         self.newest_checkpoint = resume.map(Path::to_owned);
         let has_members = self.spread.as_ref().is_some_and(|spread| spread.has_commands());
+        let log = job.progress.log.as_ref().map(|log| job.folder.join(log));
+        self.account =
+            Some(Account::open(&job.command_from(resume.map(Path::to_string_lossy).as_deref()), log));
         let spawned =
             Attempt::spawn(job, setting, (launches.remove(0), input), &about, self.tick, has_members);
         let failed = |error| {
@@ -192,7 +195,10 @@ impl<W: FnMut(&Event)> Shell<W> {
         let matters = self.supervisor.may_be_for_a_node();
         let is_empty = self.spread.as_ref().map_or(Some(true), |spread| spread.sweep(matters))?;
         let mut attempt = self.attempt.take()?;
-        attempt.close(|| self.is_ending.load(Ordering::Relaxed));
+        let tails = attempt.close(|| self.is_ending.load(Ordering::Relaxed));
+        if let Some(account) = &mut self.account {
+            account.tails = tails;
+        }
         attempt.progress.pass(Duration::ZERO, false, &attempt.scanner.take());
         let (trail, has_exited_cleanly) = (attempt.trail(), self.supervisor.has_exited_cleanly());
         let checked = self.resume_check.conclude(trail.clone(), Some(has_exited_cleanly));

@@ -1,11 +1,13 @@
 //! Feeds the supervisor what happens, and carries out what it decides.
 
+mod accounts;
 mod attempts;
 mod facts;
 mod spread;
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +23,6 @@ use relume_protocol::facts::JobFacts;
 use relume_protocol::id::{self, JobId};
 use relume_protocol::job_file::Format;
 use relume_protocol::sample::{JobSample, Phase};
-use rustix::process::WaitOptions;
 
 use crate::applications::AdaptedJob;
 use crate::attempt::Attempt;
@@ -29,6 +30,7 @@ use crate::checkpoint::cache::CheckpointCache;
 use crate::checkpoint::copier::{Copied, Copier};
 use crate::checkpoint::watcher::{Activity, Told, WatchRequest, Watcher};
 use crate::checkpoint::{self, Choice, Report};
+use crate::hooks::Hooks;
 use crate::input::StandardInput;
 use crate::journal::Record;
 use crate::link::{Connection, Link};
@@ -46,6 +48,7 @@ use crate::supervisor::{
 };
 use crate::surroundings::Surroundings;
 use crate::{Place, Runner, local, slurm};
+use accounts::Account;
 use attempts::Whom;
 use facts::Facts;
 use spread::{Setup, Spread};
@@ -85,6 +88,9 @@ struct Shell<W> {
     supervisor: Supervisor,
     processes: ProcessTree,
     attempt: Option<Attempt>,
+    /// It outlasts the attempt, until its end is recorded.
+    account: Option<Account>,
+    hooks: Hooks,
     watcher: Option<Watcher>,
     resume_check: ResumeCheck,
     facts: Facts,
@@ -111,7 +117,7 @@ pub fn run(
     observe: bool,
     on_event: impl FnMut(&Event),
 ) -> io::Result<Ended> {
-    let Runner { adapted, id, journal, past, tracker, state, place, frames, awaits_record } = runner;
+    let Runner { adapted, id, journal, past, tracker, state, place, frames, awaits_record, is_copy } = runner;
     let job = &adapted.job;
     let (messages, inbox) = channel();
     let processes = ProcessTree::found()?;
@@ -215,6 +221,8 @@ pub fn run(
         supervisor,
         attempt: None,
         watcher: tracker.map(watch).transpose()?,
+        account: None,
+        hooks: Hooks::new(adapted.file.notify.clone(), is_copy),
         processes,
         recorder: Recorder::new(journal, link, &id, surroundings.placement(), on_event),
         surroundings,
@@ -273,6 +281,8 @@ impl<W: FnMut(&Event)> Shell<W> {
         self.input.finish();
         self.spread = None;
         let is_success_recorded = self.say_farewell(inbox, awaits_record && self.has_succeeded);
+        let was_ending = self.is_ending.load(Ordering::Relaxed);
+        self.hooks.finish(|| !was_ending && self.is_ending.load(Ordering::Relaxed));
         // Until Slurm's TERM has come, the batch script would go on to its next line.
         let deadline = Instant::now() + FAREWELL;
         while self.surroundings.steps().is_some()
@@ -331,7 +341,11 @@ impl<W: FnMut(&Event)> Shell<W> {
                 let has_succeeded =
                     matches!(what, EventKind::JobFinished { outcome: Outcome::Succeeded, .. });
                 let has_started = matches!(what, EventKind::AttemptStarted { .. });
+                let has_ended = matches!(what, EventKind::AttemptEnded { .. });
                 self.record(what);
+                if has_ended {
+                    self.close_account();
+                }
                 if let Some(partition) = self.unnoted_partition.take_if(|_| has_started) {
                     self.record(EventKind::PartitionNoted { partition });
                 }
@@ -486,16 +500,20 @@ impl<W: FnMut(&Event)> Shell<W> {
     }
 
     fn reap(&mut self) {
-        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            let pid = pid.as_raw_pid() as u32;
-            let exit = status
-                .terminating_signal()
-                .map_or(Exit::Code(status.exit_status().unwrap_or(1)), Exit::Signal);
+        while let Some(child) = relume_host::usage::reap() {
+            let (pid, status) = (child.pid, child.status);
+            if self.hooks.take(pid) {
+                continue;
+            } else if let Some(account) = &mut self.account {
+                account.add(&child);
+            }
+            let exit = status.signal().map_or(Exit::Code(status.code().unwrap_or(1)), Exit::Signal);
             let Some(attempt) = &mut self.attempt else { continue };
             if let Some(node) = self.spread.as_mut().and_then(|spread| spread.take_command(pid)) {
                 self.step(Input::Member(node, MemberNews::Exited(exit)));
             } else if pid == attempt.pid && !self.spread.as_ref().is_some_and(Spread::has_commands) {
                 if exit != Exit::SUCCESS && self.facts.follows_oom_kill() {
+                    self.account.iter_mut().for_each(|account| account.follows_oom_kill = true);
                     self.step(Input::OomKill);
                 }
                 self.step(Input::Exited(exit));
@@ -518,6 +536,9 @@ impl<W: FnMut(&Event)> Shell<W> {
                 let recorded = is_action && self.recorder.commit(entry.clone());
                 if !is_action {
                     self.recorder.note(entry.clone());
+                    if matches!(entry.event.what, EventKind::FindingOpened(_)) {
+                        self.hooks.see(&entry.event, &self.adapted.job, &self.processes);
+                    }
                 }
                 if let EventKind::PhaseLearned(phase) = entry.event.what {
                     self.facts.learned.see_phase(phase);
@@ -608,6 +629,7 @@ impl<W: FnMut(&Event)> Shell<W> {
 
     fn record(&mut self, what: EventKind) {
         let entry = self.recorder.stamp(what, self.about());
-        self.recorder.note(entry);
+        self.recorder.note(entry.clone());
+        self.hooks.see(&entry.event, &self.adapted.job, &self.processes);
     }
 }

@@ -234,7 +234,9 @@ pub fn run(mut on_event: impl FnMut(&Event, &Path)) -> Result<(), Failure> {
     let folder = job.folder.clone();
     // After a later placement the log stays, since an earlier runner may yet come back and must find itself fenced.
     let awaits_record = matches!(role, Role::Task { .. }) && placement == 1;
-    let runner = Runner { adapted, id, journal, past, tracker, state, place, frames: None, awaits_record };
+    let is_copy = matches!(role, Role::Copy);
+    let runner =
+        Runner { adapted, id, journal, past, tracker, state, place, frames: None, awaits_record, is_copy };
     if runner.run_placed(connection, |event| on_event(event, &folder))? {
         let _ = fs::remove_dir_all(placements);
         lease.store.remove();

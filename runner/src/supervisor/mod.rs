@@ -37,7 +37,7 @@ mod tests;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use relume_protocol::event::{Action, Allows, Departure, EventKind, Outcome};
+use relume_protocol::event::{Action, Allows, Departure, EventKind, Outcome, Reason};
 use relume_protocol::id::{ActionId, NodeName};
 use relume_protocol::job_file::{IfIgnored, Job};
 use relume_protocol::sample::Phase;
@@ -321,7 +321,9 @@ impl Supervisor {
         match &self.attempt.shortfall {
             Some(shortfall) => format!("{exit}, but {shortfall}"),
             None if self.attempt.follows_oom_kill => {
-                format!("{exit} just after an OOM kill on its node, where a process ran out of memory")
+                format!(
+                    "{exit} just after an OOM kill on its node, where a process ran out of memory or passed its limit"
+                )
             }
             None => exit.to_string(),
         }
@@ -329,6 +331,25 @@ impl Supervisor {
 
     pub fn has_exited_cleanly(&self) -> bool {
         self.attempt.exit == Some(Exit::SUCCESS)
+    }
+
+    /// The attempt that has just ended has done all of the job.
+    pub fn has_reached_end(&self) -> bool {
+        let attempt = &self.attempt;
+        self.has_exited_cleanly()
+            && !attempt.was_told
+            && attempt.asked_to_stop.is_none()
+            && attempt.shortfall.is_none()
+    }
+
+    /// How the attempt that has just ended did, if it has crashed or hung, and whether it has hung.
+    pub fn failure(&self) -> Option<(Exit, bool)> {
+        let reason = self.restart.as_ref().map(|restart| restart.reason);
+        let has_hung = matches!(reason, Some(Reason::Hang | Reason::Stall));
+        let was_ended =
+            self.attempt.was_told || self.attempt.asked_to_stop.is_some() || self.cancelled_by.is_some();
+        let has_crashed = !self.has_exited_cleanly() && (!was_ended || reason == Some(Reason::Crash));
+        (has_hung || has_crashed).then_some((self.attempt.exit?, has_hung))
     }
 
     fn allows(&self) -> Allows {

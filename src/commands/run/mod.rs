@@ -214,7 +214,11 @@ fn embed(
         model,
         journal: None,
         history: writer.map(|writer| History { writer, segment_samples: SEGMENT_SAMPLES, max_age: None }),
-        http: listener.map(|listener| Http { listener, access: Default::default() }),
+        http: listener.map(|listener| Http {
+            listener,
+            access: Default::default(),
+            user_name: super::keys::user_name,
+        }),
         // The variables may be meant for the job, and must not keep it from running.
         exports: super::collector::exports(None)
             .inspect_err(|error| narrate::say(format_args!("exporting nothing: {error}")))

@@ -1,6 +1,7 @@
 //! `relume simulate`.
 
 mod chart;
+mod power;
 mod traces;
 mod workflows;
 
@@ -34,6 +35,8 @@ enum Subject {
     Replication(traces::Replication),
     /// Replay a job log with drawn deadlines, and compare the queue's order with two others
     Deadlines(traces::Deadlines),
+    /// Replay a job log under a power budget, with and without preemption
+    Power(power::Args),
     /// Draw workflows, and compare their critical paths' order with that of submission
     Workflows(workflows::Args),
     /// Compare the peer watch's torus-tree with a ring and a binary tree, when random nodes are down
@@ -76,6 +79,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> anyhow::Result<()> {
         Some(Subject::Checkpoints(it)) => it.run(args.json, out),
         Some(Subject::Replication(it)) => it.run(args.json, out),
         Some(Subject::Deadlines(it)) => it.run(args.json, out),
+        Some(Subject::Power(it)) => it.run(args.json, out),
         Some(Subject::Workflows(it)) => it.run(args.json, out),
         Some(Subject::Cluster(cluster)) => run_cluster(cluster, args.json, out),
         Some(Subject::Topology(topology)) => compare(topology, args.json, out),

@@ -48,7 +48,7 @@ struct Costs {
     restart_cost: Duration,
 }
 
-fn parse_cost(text: &str) -> Result<Duration, Wrong> {
+pub fn parse_cost(text: &str) -> Result<Duration, Wrong> {
     if text.trim().trim_end_matches(char::is_alphabetic) == "0" {
         Ok(Duration::ZERO)
     } else {
@@ -57,7 +57,7 @@ fn parse_cost(text: &str) -> Result<Duration, Wrong> {
 }
 
 #[derive(clap::Args)]
-struct Jobs {
+pub struct Jobs {
     /// SWF or the output of `sacct -P`, plain or gzip
     #[arg(value_name = "LOG")]
     log: PathBuf,
@@ -68,7 +68,7 @@ struct Jobs {
 
 impl Jobs {
     /// With a sentence about it.
-    fn load(&self) -> anyhow::Result<(Workload, String)> {
+    pub fn load(&self) -> anyhow::Result<(Workload, String)> {
         let it = Workload::of(&crate::files::job_log(&self.log)?, self.processors);
         anyhow::ensure!(
             it.jobs() > 0,

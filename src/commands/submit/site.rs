@@ -71,8 +71,9 @@ pub fn tell(client: &Client, work: &Work, id: &JobId) {
                 .then(|| format!("their output goes to {}/", output_folder(&work.job.folder, id).display()))
         }
         None => Some(format!(
-            "{} is queued, and its output goes to {}",
+            "{} is {}, and its output goes to {}",
             work.name,
+            if progress.as_ref().is_some_and(|it| it.job.state == "held") { "submitted" } else { "queued" },
             output_path(&work.job.folder, id).display()
         )),
     };

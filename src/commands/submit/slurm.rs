@@ -1,6 +1,7 @@
 //! A submission to Slurm: job arrays whose tasks each run under `relume run`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -138,6 +139,38 @@ fn hand_over(record: &mut Record, options: &[String]) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn all_tasks(record: &Record) -> Indices {
+    record.sweep.as_ref().map(|sweep| sweep.tasks.clone()).unwrap_or_default()
+}
+
+/// What of the `new` submission stands for the `earlier` one, or for its task, if anything does.
+fn successor(earlier: &Record, task: Option<u32>, new: &Record) -> Option<JobId> {
+    let tasks = all_tasks(new);
+    let Some(task) = task else {
+        let has_succeeded =
+            |task| new.rows.is_empty() && new.home().join("succeeded").join(new.key(task)).exists();
+        return all_tasks(earlier)
+            .iter()
+            .all(|task| tasks.contains(task) || has_succeeded(task))
+            .then(|| new.id.clone());
+    };
+    let key = earlier.key(task);
+    let same = tasks.iter().find(|&other| new.key(other) == key);
+    same.or(new.tasks().contains(task).then_some(task)).map(|task| new.id.part(task))
+}
+
+/// A row may overwrite the files of the one that it replaces. A shorter table is a part, and replaces none.
+fn forget_replaced_rows(record: &Record) {
+    let marks = Vec::from_iter(record.home().join("succeeded").read_dir().into_iter().flatten().flatten());
+    if marks.len() <= record.rows.len() {
+        let keys: HashSet<_> =
+            all_tasks(record).iter().map(|task| OsString::from(record.key(task))).collect();
+        for mark in marks.iter().filter(|mark| !keys.contains(&mark.file_name())) {
+            let _ = std::fs::remove_file(mark.path());
+        }
+    }
+}
+
 /// Has what is held for an earlier submission of the same job wait for the `new` one.
 fn redirect(new: &Record) -> anyhow::Result<()> {
     for mut dependent in Record::latest()
@@ -149,8 +182,9 @@ fn redirect(new: &Record) -> anyhow::Result<()> {
             if let Some((earlier, task)) = Record::find(id)?
                 && earlier.home() == new.home()
                 && earlier.progress(task)?.job.state != "succeeded"
+                && let Some(successor) = successor(&earlier, task, new)
             {
-                *id = task.map_or_else(|| new.id.clone(), |task| new.id.part(task)).to_string();
+                *id = successor.to_string();
             }
         }
         if dependent.after == before || dependent.progress(None)?.job.finished {
@@ -243,6 +277,7 @@ pub fn submit(
     }
     record.write()?;
     record.link()?;
+    forget_replaced_rows(&record);
     if let Err(error) = redirect(&record) {
         narrate::say(format_args!("a job that waits for the last submission stays held: {error:#}"));
     }

@@ -119,13 +119,26 @@ fn read_sweep(file: &JobFile, flags: &SweepFlags) -> anyhow::Result<Option<NewSw
             anyhow::ensure!(used.iter().any(|name| is_column(name)), Wrong(problem));
             warn(&format!("{problem}. The tasks get that as it is written"));
         }
-        sweep.uses_index = used.iter().any(|name| name == "task") && !is_column("task");
+        sweep.uses_index =
+            (used.iter().any(|name| name == "task") && !is_column("task")) || names_task_variable(file);
         sweep.columns = columns;
         sweep.rows = rows;
     } else {
         return Ok(None);
     }
     Ok(Some(sweep))
+}
+
+/// In the job's settings, or in a script that its command names.
+fn names_task_variable(file: &JobFile) -> bool {
+    const SCRIPT_BYTES: u64 = 1 << 20;
+    let folder = file.folder().unwrap_or_default();
+    let paths =
+        file.written.command.iter().flat_map(|word| word.split_whitespace()).map(|word| folder.join(word));
+    let scripts =
+        paths.filter(|path| path.metadata().is_ok_and(|it| it.is_file() && it.len() <= SCRIPT_BYTES));
+    let mut texts = scripts.filter_map(|path| std::fs::read_to_string(path).ok()).chain([file.to_text()]);
+    texts.any(|text| text.contains("RELUME_TASK"))
 }
 
 /// A path that the glob matches.

@@ -9,16 +9,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
+use relume_analytics::processes::Wanted;
 use relume_protocol::units::parse_interval;
 
-use super::{explain, status};
+use super::{explain, ps, status};
 use crate::daemon::{self, Wrong};
 use crate::source::{Reach, Source};
-use screen::{News, Screen};
+use screen::{News, Screen, View};
 
+const PROCESS_ROWS: usize = 200;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
-/// Show jobs, findings and nodes live, the most urgent first. Enter explains one
+/// Show jobs, findings, nodes and processes live, the most urgent first. Enter explains one
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  relume top --config /etc/relume/relume.toml")]
 pub struct Args {
@@ -43,11 +45,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     result
 }
 
-fn fetch(reach: &Reach, explained: Option<&str>) -> anyhow::Result<News> {
-    let Some(id) = explained else { return Ok(News::Status(status::fetch(reach)?)) };
-    let mut text = Vec::new();
-    explain::print(&explain::fetch(reach, id)?, &mut text)?;
-    Ok(News::Explanation(String::from_utf8(text)?))
+fn fetch(reach: &Reach, view: &View) -> anyhow::Result<News> {
+    Ok(match view {
+        View::Status => News::Status(status::fetch(reach)?),
+        View::Explanation(id) => {
+            let mut text = Vec::new();
+            explain::print(&explain::fetch(reach, id)?, &mut text)?;
+            News::Explanation(String::from_utf8(text)?)
+        }
+        &View::Processes(by) => {
+            let wanted = Wanted { by, limit: Some(PROCESS_ROWS), ..Wanted::default() };
+            News::Processes(by, ps::fetch(&reach.clone().site()?, &wanted)?.rows)
+        }
+    })
 }
 
 fn show(
@@ -60,10 +70,10 @@ fn show(
     // On a thread of its own, so that the keys work while a collector does not answer.
     let ((ask, asked), (tell, told)) = (channel(), channel());
     std::thread::spawn(move || {
-        let mut explained: Option<String> = None;
+        let mut view = View::default();
         loop {
-            explained = asked.recv_timeout(interval).unwrap_or(explained);
-            let news = fetch(&reach, explained.as_deref());
+            view = asked.recv_timeout(interval).unwrap_or(view);
+            let news = fetch(&reach, &view);
             if tell.send(news.unwrap_or_else(|error| News::Failure(format!("{error:#}")))).is_err() {
                 return;
             }
@@ -80,10 +90,10 @@ fn show(
         }
         is_changed = event::poll(LOOK_EVERY)?;
         if is_changed && let Event::Key(key) = event::read()? {
-            let before = screen.explained.clone();
+            let before = screen.view();
             screen.press(key);
-            if screen.explained != before {
-                ask.send(screen.explained.clone())?;
+            if screen.view() != before {
+                ask.send(screen.view())?;
             }
         }
     }

@@ -7,12 +7,19 @@ use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs, Wrap};
+use relume_analytics::processes::{self, Grouping};
 use relume_control::status::words::{ago, core_hours, or_dash};
 use relume_control::status::{NodeStatus, Status};
 use relume_protocol::event::words;
 use relume_protocol::text::Plain;
 
-const TABS: [&str; 3] = ["Jobs", "Findings", "Nodes"];
+use crate::commands::ps;
+
+const TABS: [&str; 4] = ["Jobs", "Findings", "Nodes", "Processes"];
+const PROCESSES: usize = 3;
+/// In the order in which `g` goes through them.
+const GROUPINGS: [Option<Grouping>; 5] =
+    [None, Some(Grouping::Node), Some(Grouping::Job), Some(Grouping::User), Some(Grouping::Service)];
 const HEADERS: [&[&str]; 3] = [
     &["JOB", "NODE", "STATE", "ATTEMPT", "STEP", "CPUS", "MEMORY", "AT RISK", "FINDINGS"],
     &["OF", "NODE", "OPENED", "FINDING"],
@@ -21,7 +28,17 @@ const HEADERS: [&[&str]; 3] = [
 const WIDEST_COLUMN: usize = 28;
 const PAGE: usize = 20;
 
+/// What is to be fetched.
+#[derive(Clone, Default, PartialEq)]
+pub enum View {
+    #[default]
+    Status,
+    Explanation(String),
+    Processes(Option<Grouping>),
+}
+
 pub enum News {
+    Processes(Option<Grouping>, Vec<processes::Row>),
     Status(Status),
     Explanation(String),
     Failure(String),
@@ -38,10 +55,12 @@ pub struct Screen {
     status: Status,
     failure: Option<String>,
     tab: usize,
+    grouping: usize,
+    processes: Vec<processes::Row>,
     /// The ids of the rows, as they were last drawn.
     ids: Vec<String>,
     table: TableState,
-    pub explained: Option<String>,
+    explained: Option<String>,
     explanation: String,
     scrolled: u16,
     pub is_closed: bool,
@@ -52,9 +71,19 @@ impl Screen {
         Self { status, ..Self::default() }
     }
 
+    pub fn view(&self) -> View {
+        match &self.explained {
+            Some(id) => View::Explanation(id.clone()),
+            None if self.tab == PROCESSES => View::Processes(GROUPINGS[self.grouping]),
+            None => View::Status,
+        }
+    }
+
     pub fn hear(&mut self, news: News) {
         self.failure = None;
         match news {
+            News::Processes(by, rows) if by == GROUPINGS[self.grouping] => self.processes = rows,
+            News::Processes(..) => {}
             News::Status(status) => self.status = status,
             News::Explanation(explanation) => self.explanation = explanation,
             News::Failure(cause) => self.failure = Some(cause),
@@ -76,9 +105,13 @@ impl Screen {
             KeyCode::Esc | KeyCode::Enter if self.explained.is_some() => self.explained = None,
             _ if self.explained.is_some() => self.scrolled = self.scrolled.saturating_add_signed(step),
             KeyCode::Enter => {
-                self.explained = self.ids.get(row).cloned();
+                self.explained = self.ids.get(row).cloned().filter(|id| !id.is_empty());
                 self.explanation = String::new();
                 self.scrolled = 0;
+            }
+            KeyCode::Char('g') if self.tab == PROCESSES => {
+                self.grouping = (self.grouping + 1) % GROUPINGS.len();
+                self.processes = Vec::new();
             }
             KeyCode::Tab => {
                 self.tab = (self.tab + 1) % TABS.len();
@@ -134,6 +167,19 @@ impl Screen {
         let mut items: Vec<_> = match self.tab {
             0 => jobs.collect(),
             1 => findings.collect(),
+            PROCESSES => {
+                let subject = |row: &processes::Row| {
+                    row.job_id
+                        .as_ref()
+                        .map(ToString::to_string)
+                        .or(row.node.as_ref().map(ToString::to_string))
+                };
+                let cells = |row| ps::cells(GROUPINGS[self.grouping], row);
+                self.processes
+                    .iter()
+                    .map(|row| item(&subject(row).unwrap_or_default(), false, &cells(row)))
+                    .collect()
+            }
             _ => nodes.collect(),
         };
         items.sort_by_key(|item| !item.is_troubled);
@@ -173,12 +219,23 @@ impl Screen {
             return frame.render_widget("Esc: back   ↑↓: scroll   q: quit".dim(), bottom);
         }
         frame.render_widget(Tabs::new(TABS).select(self.tab), tabs);
-        frame.render_widget("Tab: next list   ↑↓: choose   Enter: explain   q: quit".dim(), bottom);
-
-        let (items, header) = (self.items(now), HEADERS[self.tab]);
+        let grouping = if self.tab == PROCESSES { "g: group by node, job, user or service   " } else { "" };
+        frame.render_widget(
+            format!("Tab: next list   ↑↓: choose   Enter: explain   {grouping}q: quit").dim(),
+            bottom,
+        );
+        let header =
+            HEADERS.get(self.tab).map_or_else(|| ps::header(GROUPINGS[self.grouping]), |it| it.to_vec());
+        let items = self.items(now);
         // The choice stays with its job when rows trade places.
         let chosen = self.table.selected().and_then(|row| self.ids.get(row));
-        self.table.select(items.iter().position(|item| Some(&item.id) == chosen).or(Some(0)));
+        // Many processes lead to the same job or node, so there it stays in its place.
+        let place = if self.tab == PROCESSES {
+            self.table.selected()
+        } else {
+            items.iter().position(|item| Some(&item.id) == chosen)
+        };
+        self.table.select(place.or(Some(0)));
         self.ids = items.iter().map(|item| item.id.clone()).collect();
         let width = |column: usize| {
             let widest = items

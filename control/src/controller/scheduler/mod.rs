@@ -3,6 +3,7 @@
 mod order;
 mod preemption;
 mod shares;
+mod shedding;
 mod workflows;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use relume_analytics::diagnoser::Assessment;
 use relume_analytics::forecast::Remaining;
+use relume_analytics::queue::power::Headroom;
 use relume_analytics::queue::{self, Placer, Room, Size, Waiting};
 use relume_protocol::event::{Departure, EventKind, Outcome, Priority, Reason, Replicas};
 use relume_protocol::id::{JobId, NodeName};
@@ -17,11 +19,12 @@ use relume_protocol::id::{JobId, NodeName};
 use super::actions::ActionTracker;
 use super::capacity::{Capacity, NodeCapacity};
 use super::context::{Context, Now};
-use super::{members, replicas};
+use super::{members, power, replicas};
 use crate::cluster::{FailedStart, Job, Parts, Resources};
 use crate::hash::QuickMap;
 use order::Turn;
 use shares::Shares;
+use shedding::Shedding;
 use workflows::Workflows;
 
 /// How many jobs one pass tries to place.
@@ -38,6 +41,7 @@ pub struct Scheduler {
     /// In how many seconds each reservation of the last pass begins.
     starts: HashMap<JobId, f64>,
     workflows: Workflows,
+    shedding: Shedding,
 }
 
 /// One pass over the jobs that wait their turn.
@@ -47,6 +51,9 @@ struct QueuePass<'a, 'c> {
     tries: usize,
     /// The jobs with `replicas = "auto"` that have started.
     replicable: Vec<&'c Job>,
+    headroom: Option<Headroom>,
+    /// Jobs that have given way stay in the queue.
+    keeps_away: bool,
 }
 
 impl<'c> Placer<Turn<'c>> for QueuePass<'_, 'c> {
@@ -62,6 +69,12 @@ impl<'c> Placer<Turn<'c>> for QueuePass<'_, 'c> {
         let part = task.map(|task| job.part(task));
         let free = self.capacity.ranked(self.context.now, part.as_ref().unwrap_or(job), |it| fits(it.number));
         let Some(chosen) = free.get(..machines(self.capacity, job)) else { return Vec::new() };
+        let watts = self.context.draws.forecast(job).map(|watts| watts * chosen.len() as f64);
+        if (self.keeps_away && job.gives_way)
+            || self.headroom.as_mut().is_some_and(|headroom| !headroom.take(watts))
+        {
+            return Vec::new();
+        }
         let (machines, nodes): (_, Vec<_>) = chosen.iter().map(|it| (it.number, it.node.clone())).unzip();
         match job.parts.as_ref().and_then(Parts::replicas) {
             Some(replicas) => {
@@ -78,13 +91,17 @@ impl<'c> Placer<Turn<'c>> for QueuePass<'_, 'c> {
 
 impl QueuePass<'_, '_> {
     /// Last of all, so that they get only what no other job has taken.
-    fn start_replicas(self) {
+    fn start_replicas(mut self) {
         for job in self.replicable {
             let replica = job.part(2);
             let Some(node) = self.capacity.choose_node(self.context.now, &replica, NodeCapacity::is_idle)
             else {
                 continue;
             };
+            if self.headroom.as_mut().is_some_and(|headroom| !headroom.take(self.context.draws.forecast(job)))
+            {
+                continue;
+            }
             if let Some(room) = self.capacity.of_node(&node) {
                 room.replicas.push((replica.about.job_id.clone(), replica.resources()));
             }
@@ -154,8 +171,11 @@ impl Scheduler {
             }
         }
         self.starts.clear();
+        let power =
+            power::assess(context.cluster, context.liveness, context.rules, context.draws, context.now);
+        self.shedding.reconcile(context, actions, capacity, power.map(|(site, _)| site));
         if !turns.is_empty() || !context.cluster.index.lines.is_empty() {
-            self.take_turns(context, actions, capacity, turns, &stalled);
+            self.take_turns(context, actions, capacity, turns, &stalled, power);
         }
     }
 
@@ -166,6 +186,7 @@ impl Scheduler {
         capacity: &mut Capacity,
         mut turns: Vec<(Turn<'c>, bool)>,
         stalled: &BTreeSet<JobId>,
+        power: Option<(power::SitePower, Option<Headroom>)>,
     ) {
         let total = capacity.total();
         self.workflows.update(context, total.cpus as usize);
@@ -181,7 +202,11 @@ impl Scheduler {
         }
         let mut rooms = rooms(context, capacity);
         let reservations = queue::reservations(rooms.len());
-        let mut pass = QueuePass { context, capacity, tries: 0, replicable: Vec::new() };
+        let keeps_away =
+            power.is_some_and(|(site, _)| self.shedding.keeps_away(context.now.monotonic, site.budget_watts));
+        let headroom = power.and_then(|(_, headroom)| headroom);
+        let mut pass =
+            QueuePass { context, capacity, tries: 0, replicable: Vec::new(), headroom, keeps_away };
         let reserved = queue::schedule(&queue, &mut rooms, reservations, &mut pass);
         pass.start_replicas();
         let reserved: Vec<(&Job, f64)> =

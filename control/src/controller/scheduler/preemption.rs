@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use relume_analytics::queue::{self, Running};
-use relume_protocol::event::{ActionKind, Capability, Destination, Plan, Priority, Trigger};
+use relume_protocol::event::{ActionKind, Capability, Destination, JobRef, Plan, Priority, Trigger};
 use relume_protocol::id::NodeName;
 
 use super::shares::Shares;
@@ -24,7 +24,6 @@ pub fn make_room(
     capacity: &mut Capacity,
     reserved: &[(&Job, f64)],
 ) {
-    let now = context.now;
     let candidates = candidates(context, actions);
     let shares = Shares::new(context, capacity.total());
     // Room on one node would not let a job of several start.
@@ -51,18 +50,32 @@ pub fn make_room(
     let Some((needy, node, jobs)) = chosen else { return };
     for about in jobs {
         let detail = format!("{} cannot wait for its slots", needy.about.job_id);
-        let plan =
-            Plan::Migrate { save_within: save_within(context, &about.job_id), to: Some(Destination::Queue) };
-        let action = context.new_action(plan, &node, Trigger::GivingWay, detail);
-        let cause = Cause::Preemption(about.job_id.clone());
-        if actions.decide(context, capacity, Wanted::new(cause.clone(), Some(&about), action)) {
-            actions.tries(&cause, ActionKind::Migrate).retry_at = now.monotonic + ASK_AGAIN_AFTER;
-        }
+        give_way(context, actions, capacity, &about, &node, detail);
     }
 }
 
+/// Whether the guards let it.
+pub fn give_way(
+    context: &mut Context,
+    actions: &mut ActionTracker,
+    capacity: &mut Capacity,
+    about: &JobRef,
+    node: &NodeName,
+    detail: String,
+) -> bool {
+    let plan =
+        Plan::Migrate { save_within: save_within(context, &about.job_id), to: Some(Destination::Queue) };
+    let action = context.new_action(plan, node, Trigger::GivingWay, detail);
+    let cause = Cause::Preemption(about.job_id.clone());
+    let has_started = actions.decide(context, capacity, Wanted::new(cause.clone(), Some(about), action));
+    if has_started {
+        actions.tries(&cause, ActionKind::Migrate).retry_at = context.now.monotonic + ASK_AGAIN_AFTER;
+    }
+    has_started
+}
+
 /// The jobs that could be preempted now, by node.
-fn candidates<'a>(
+pub fn candidates<'a>(
     context @ &Context { cluster, liveness, now, .. }: &Context<'a>,
     actions: &ActionTracker,
 ) -> HashMap<&'a NodeName, Vec<Running<&'a Job>>> {

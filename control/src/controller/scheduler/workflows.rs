@@ -60,7 +60,9 @@ impl Workflows {
         let mut jobs: Vec<&Job> =
             edges.iter().flat_map(|&(awaited, dependent)| [awaited, dependent]).collect();
         // A job stays in its workflow when all that it waited for has finished.
-        jobs.extend(earlier.keys().filter_map(|id| cluster.jobs.get(id)).filter(|job| job.outcome().is_none()));
+        jobs.extend(
+            earlier.keys().filter_map(|id| cluster.jobs.get(id)).filter(|job| job.outcome().is_none()),
+        );
         let key = |job: &&Job| (job.queue_position, job.about.job_id.clone());
         jobs.sort_by_cached_key(key);
         jobs.dedup_by_key(|job| key(job));

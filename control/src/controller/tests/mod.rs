@@ -8,6 +8,7 @@ mod guards;
 mod members;
 mod nodes;
 mod plans;
+mod power;
 mod replicas;
 mod scheduler;
 mod sharing;
@@ -62,6 +63,7 @@ struct Host {
     slots: u32,
     offer: Option<Offer>,
     cpu_busy_share: f64,
+    idle_watts: Option<f64>,
     slurm_drain: Option<SlurmDrain>,
     /// Beside those of the site's own fields.
     jobs: Vec<Assessment>,
@@ -102,6 +104,7 @@ impl Site {
     fn of_nodes(mode: Mode, nodes: usize) -> Self {
         let host = Host {
             slurm_drain: None,
+            idle_watts: None,
             jobs: Vec::new(),
             is_heard: true,
             unreached_by: 0,
@@ -377,7 +380,9 @@ impl Site {
                 .collect();
             let open_findings =
                 jobs.iter().flat_map(|job| &job.symptoms).map(|symptom| symptom.finding.clone()).collect();
-            let load = Load { cpu_busy_share: Some(host.cpu_busy_share), ..Load::default() };
+            let power_watts =
+                host.idle_watts.map(|idle| idle + jobs.iter().filter_map(|job| job.watts).sum::<f64>());
+            let load = Load { cpu_busy_share: Some(host.cpu_busy_share), power_watts, ..Load::default() };
             self.feed(Input::Health(Health::Summary(Summary {
                 time: Some(self.now.time),
                 load,

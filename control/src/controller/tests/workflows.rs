@@ -73,3 +73,44 @@ fn the_job_on_the_critical_path_starts_first_and_progress_corrects_which_that_is
         assert_eq!(site.running(), expected);
     }
 }
+
+fn table(rows: &[&str]) -> NewSubmission {
+    let rows = rows.iter().map(|value| vec![value.to_string()]).collect();
+    NewSubmission {
+        sweep: Some(NewSweep { columns: vec!["v".into()], rows, ..NewSweep::default() }),
+        ..submission("a")
+    }
+}
+
+#[test]
+fn what_waits_for_a_sweep_stays_held_until_every_task_has_been_run_again() {
+    let mut site = Site::of_nodes(Mode::Auto, 3);
+    site.send(sweep("a", "1-3"), &[]);
+    site.send(submission("b"), &["a"]);
+    for (task, outcome) in [("a-1", Succeeded), ("a-2", Failed), ("a-3", Failed)] {
+        site.end(task, outcome);
+    }
+    for (task, state) in [("2", "held"), ("3", "running")] {
+        site.send(sweep("a", task), &[]);
+        site.end(&format!("a-{task}"), Succeeded);
+        assert_eq!(site.named("b").is_running(), state == "running");
+    }
+}
+
+#[test]
+fn a_row_is_followed_when_it_moves_and_runs_again_once_another_has_replaced_it() {
+    let mut site = Site::of_nodes(Mode::Auto, 3);
+    site.send(table(&["bad", "good"]), &[]);
+    site.send(submission("b"), &["a-1"]);
+    site.end("a-1", Failed);
+    site.end("a-2", Succeeded);
+    site.send(table(&["good", "bad"]), &[]);
+    assert_eq!(site.running(), "a-2");
+    site.end("a-2", Succeeded);
+    site.end("b", Succeeded);
+    for rows in [["better", "bad"], ["good", "bad"]] {
+        site.send(table(&rows), &[]);
+        assert_eq!(site.running(), "a-1");
+        site.end("a-1", Succeeded);
+    }
+}

@@ -135,6 +135,7 @@ fn read(device: &Device, usage: &mut Usage) -> Reading {
         (G::MemoryTotalBytes, memory.as_ref().map(|memory| memory.total)),
         (G::TemperatureCelsius, temperature.ok().map(u64::from)),
         (G::PowerMilliwatts, device.power_usage().ok().map(u64::from)),
+        (G::EnergyMillijoules, device.total_energy_consumption().ok()),
         (G::ThrottleReasons, device.current_throttle_reasons().ok().map(|reasons| reasons.bits())),
         (G::EccCorrected, errors(MemoryError::Corrected)),
         (G::EccUncorrected, errors(MemoryError::Uncorrected)),

@@ -1,4 +1,4 @@
-//! Replays the memory of tasks that ended well, each as a job, and counts those that are called a leak.
+//! Replays the memory of tasks that ended well, each as a job, and counts those that are called a leak. Or tries the advice on memory on them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use relume_analytics::diagnoser::Diagnoser;
 use relume_analytics::model::Model;
+use relume_analytics::usage::advice::{Run, advise};
 use relume_protocol::counters::ProcessCounter as C;
 use relume_protocol::id::JobId;
 use relume_protocol::sample::{Identity, JobSample, Phase, Process, Sample};
@@ -17,17 +18,49 @@ const MIB: f64 = 1048576.0;
 /// The figure of a task that passes this share of its limit may be page cache.
 const FULL: f64 = 0.95;
 
+/// By tool and number: the limit, and the MiB in use at each second.
+type Tasks = BTreeMap<(String, u32), (f64, Vec<(f64, f64)>)>;
+
 /// Each row of standard input is `task,tool,limit_mib,second,used_mib`.
-pub fn run() -> Outcome {
-    let mut tasks = BTreeMap::<_, (f64, Vec<(f64, f64)>)>::new();
+fn read() -> Result<Tasks, Box<dyn std::error::Error>> {
+    let mut tasks = Tasks::new();
     for line in std::io::stdin().lines().skip(1) {
         let line = line?;
         let [task, tool, limit, second, used] = line.split(',').collect::<Vec<_>>()[..] else {
             return Err(format!("{line:?} has not five columns").into());
         };
-        let curve = tasks.entry((tool.to_owned(), task.to_owned())).or_insert((limit.parse()?, Vec::new()));
+        let curve = tasks.entry((tool.to_owned(), task.parse()?)).or_insert((limit.parse()?, Vec::new()));
         curve.1.push((second.parse()?, used.parse()?));
     }
+    Ok(tasks)
+}
+
+/// Each task gets the advice from the tasks of its tool with lower numbers. A tool's first gets none.
+pub fn advise_memory() -> Outcome {
+    let (mut earlier, mut sums) = (BTreeMap::<_, Vec<Run>>::new(), BTreeMap::<_, [f64; 4]>::new());
+    for ((tool, _), (limit, curve)) in read()? {
+        let (peak, seconds) =
+            (curve.iter().map(|it| it.1).fold(0.0, f64::max), curve.last().map_or(0.0, |it| it.0));
+        let runs = earlier.entry(tool).or_default();
+        if let Some(advised) = advise(runs).map(|advice| advice.memory_mib as f64) {
+            let figures = [1.0, f64::from(advised < peak), advised * seconds, limit * seconds];
+            for group in ["all", if peak > FULL * limit { "past 95%" } else { "below 95%" }] {
+                sums.entry(group).or_default().iter_mut().zip(figures).for_each(|(sum, more)| *sum += more);
+            }
+        }
+        runs.push(Run { peak_memory_bytes: (peak * MIB) as u64, ..Run::default() });
+    }
+    for (group, [tasks, too_low, advised, asked]) in sums {
+        println!(
+            "{group}: too low for {too_low} of {tasks} tasks; {:.3} of the memory that was asked for, over time",
+            advised / asked
+        );
+    }
+    Ok(())
+}
+
+pub fn run() -> Outcome {
+    let tasks = read()?;
     let (model, mut tools) = (Arc::new(Model::shipped()), BTreeMap::<_, [usize; 3]>::new());
     for ((tool, _), (limit, curve)) in &tasks {
         let (is_called, is_acted_on) = replay(Diagnoser::new(model.clone()), *limit, curve);

@@ -6,6 +6,7 @@ mod fleet;
 mod helpers;
 mod jobs;
 mod limits;
+mod month;
 mod site;
 mod upload;
 
@@ -22,12 +23,16 @@ fn main() -> Outcome {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["send", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Live),
         ["pile", folder, nodes, config] => fleet(folder, nodes)?.send(Path::new(config), Pace::Backlog),
-        ["site", nodes, seconds, backlog, config] => site::run(nodes.parse()?, seconds.parse()?, backlog.parse()?, Path::new(config)),
+        ["site", nodes, seconds, backlog, config] => {
+            site::run(nodes.parse()?, seconds.parse()?, backlog.parse()?, Path::new(config))
+        }
         ["finish", first, end, config] => jobs::finish(first.parse()?..end.parse()?, Path::new(config)),
         ["write", folder, nodes, history] => fleet(folder, nodes)?.write(Path::new(history)),
         ["expose", folder, nodes, address] => exposition::serve(&fleet(folder, nodes)?, address),
         ["node", processes, jobs] => limits::node(processes.parse()?, jobs.parse()?),
         ["curves"] => curves::run(),
+        ["advice"] => curves::advise_memory(),
+        ["month", nodes, history] => month::write(nodes.parse()?, Path::new(history)),
         ["queue", jobs] => limits::queue(jobs.parse()?),
         ["helpers", nodes, ranks] => helpers::serve(nodes, ranks.parse()?),
         ["upload", folder, store] => upload::run(Path::new(folder), Path::new(store)),
