@@ -38,9 +38,10 @@ pub fn watts(watts: f64) -> String {
     if watts < 10_000.0 { format!("{watts:.0} W") } else { format!("{:.1} kW", watts / 1e3) }
 }
 
-/// `0.25 Wh`, `12.5 kWh`.
+/// `90 J`, `0.25 Wh`, `12.5 kWh`.
 pub fn energy(joules: f64) -> String {
     match joules / 3600.0 {
+        hours if hours < 0.1 => format!("{joules:.0} J"),
         hours if hours < 10.0 => format!("{hours:.2} Wh"),
         hours if hours < 1000.0 => format!("{hours:.0} Wh"),
         hours => format!("{:.1} kWh", hours / 1e3),

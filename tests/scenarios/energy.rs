@@ -33,7 +33,7 @@ fn two_jobs_and_the_idle_share_add_up_to_the_nodes_energy_through_counters_that_
     let [variables] = crate::gpus::cards(&scene, ["cards"]);
     scene.write("cards/0/users", "");
     count(0);
-    let variables = format!("{variables}RELUME_SYSFS={} ", scene.path("sys").display());
+    let variables = format!("{variables} RELUME_SYSFS={} ", scene.path("sys").display());
     let (_site, api) = up_with(&scene, &variables, "--slots 2 --idle-watts 20");
     wait_for(|| api.metric(&["relume_gpu_power_watts"]));
     api.pass_samples(3);

@@ -173,7 +173,10 @@ pub struct Events(pub Vec<Value>);
 impl Events {
     pub fn parse(lines: &str) -> Self {
         let whole = lines.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        Self(whole.map(|line| serde_json::from_str(line).unwrap()).collect())
+        let mut events: Vec<Value> = whole.map(|line| serde_json::from_str(line).unwrap()).collect();
+        // A failure's details are in the job's own events alone, which are otherwise the same as the site's.
+        events.iter_mut().filter_map(Value::as_object_mut).for_each(|event| drop(event.remove("details")));
+        Self(events)
     }
 
     pub fn named(&self, name: &str) -> Vec<&Value> {

@@ -13,7 +13,7 @@ pub fn up(scene: &Scene, mode: &str) -> (Running, Api) {
 
 /// Each of the `variables` is `NAME=value` and a space.
 pub fn up_with(scene: &Scene, variables: &str, flags: &str) -> (Running, Api) {
-    let up = scene.start("up", "env", &format!("{variables}relume up --interval 100ms --state-dir up --socket socket --listen {ANY_PORT} --allow-root-jobs {flags}"));
+    let up = scene.start("up", "env", format!("{variables}relume up --interval 100ms --state-dir up --socket socket --listen {ANY_PORT} --allow-root-jobs {flags}").trim_end());
     let api = up.api();
     (up, api)
 }

@@ -123,7 +123,7 @@ mod tests {
             let counters = [(G::Index, index as u64), counter].into_iter().collect();
             sample.gpus.push(Gpu { uuid: index.to_string(), name: String::new(), counters });
         }
-        let identity = Identity { job: Some(JobId::new(1, 2)), ..Identity::default() }.into();
+        let identity = Identity { job: Some(JobId::new(1, 2 << 16)), ..Identity::default() }.into();
         sample.processes.push(Process {
             identity,
             state: b'R',
@@ -136,7 +136,7 @@ mod tests {
     fn jobs_idle_power_and_other_processes_add_up_to_the_nodes_energy() {
         let job = |number, cpu_cores| Assessment {
             cpu_cores,
-            ..Assessment::of(JobSample::starting(JobId::new(1, number), "j".into(), 1))
+            ..Assessment::of(JobSample::starting(JobId::new(1, number << 16), "j".into(), 1))
         };
         for (source, expected) in [
             (Some(EnergySource::Rapl), [730.0, 130.0, 100.0, 200.0, 300.0]),

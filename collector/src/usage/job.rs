@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Loss;
 
+/// Under Slurm, `relume run` itself counts against the job's memory.
+const RUNNER_MIB: u64 = 64;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct JobUsage {
@@ -179,8 +182,9 @@ impl JobUsage {
         let advice = |Advice { memory_mib, time_minutes, cpus, runs }| {
             let (hours, minutes, runs) =
                 (time_minutes / 60, time_minutes % 60, words::count(runs, "successful run"));
+            let with_runner = memory_mib + RUNNER_MIB;
             format!(
-                "sbatch --mem={memory_mib}M --time={hours}:{minutes:02}:00 with {}, or relume submit --memory {memory_mib}MiB \
+                "sbatch --mem={with_runner}M --time={hours}:{minutes:02}:00 with {}, or relume submit --memory {memory_mib}MiB \
                  --time {time_minutes}m --cpus {cpus} (from {runs})",
                 words::count(cpus as usize, "CPU")
             )
