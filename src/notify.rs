@@ -69,9 +69,10 @@ fn call(url: &str, mut event: Value, text: &str) -> anyhow::Result<()> {
 }
 
 fn tell() -> anyhow::Result<Vec<anyhow::Error>> {
-    let Notification { notify, event } = serde_json::from_reader(std::io::stdin())?;
-    let text =
-        Plain(format_args!("{}: {}", words::subject(&event), words::sentence(&event, None))).to_string();
+    let Notification { notify, event, cause } = serde_json::from_reader(std::io::stdin())?;
+    let cause = cause.map_or_else(String::new, |cause| format!("; the likely cause: {cause}"));
+    let text = Plain(format_args!("{}: {}{cause}", words::subject(&event), words::sentence(&event, None)))
+        .to_string();
     let (event, text) = (&serde_json::to_value(&event)?, &text);
     Ok(std::thread::scope(|scope| {
         let called = notify.url.as_ref().map(|url| scope.spawn(move || call(url, event.clone(), text)));

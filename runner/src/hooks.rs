@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use relume_host::process_tree::ProcessTree;
 use relume_host::procfs::Proc;
-use relume_protocol::event::{Event, EventKind, Outcome, json_line};
+use relume_protocol::event::{Event, EventKind, FailureCause, Outcome, json_line};
 use relume_protocol::job_file::{Job, Notify, Occasion};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,8 @@ const LAST_WAIT: Duration = Duration::from_secs(10);
 pub struct Notification {
     pub notify: Notify,
     pub event: Event,
+    /// Of the failure that the event follows.
+    pub cause: Option<String>,
 }
 
 pub struct Hooks {
@@ -31,14 +33,20 @@ pub struct Hooks {
     /// A replicated job's success is told when its result has been kept, and a copy's cancel is no news.
     is_copy: bool,
     pids: Vec<u32>,
+    cause: Option<FailureCause>,
 }
 
 impl Hooks {
     pub fn new(notify: Option<Notify>, is_copy: bool) -> Self {
-        Self { notify, is_copy, pids: Vec::new() }
+        Self { notify, is_copy, pids: Vec::new(), cause: None }
     }
 
     pub fn see(&mut self, event: &Event, job: &Job, processes: &ProcessTree) {
+        let cause = match &event.what {
+            EventKind::FailureNoted(failure) => self.cause.replace(failure.cause()),
+            EventKind::AttemptStarted { .. } | EventKind::JobFinished { .. } => self.cause.take(),
+            _ => None,
+        };
         let Some((notify, occasion)) = self.notify.as_ref().zip(Occasion::of(event)) else { return };
         let is_routine_of_copy = self.is_copy
             && matches!(event.what, EventKind::JobFinished { outcome, .. } if outcome != Outcome::Failed);
@@ -49,7 +57,8 @@ impl Hooks {
                 "[notify] is not told of this event, since {MOST_AT_ONCE} earlier ones are still under way"
             );
         }
-        match start(&Notification { notify: notify.clone(), event: event.clone() }, job, processes) {
+        let cause = cause.filter(|&it| it != FailureCause::Unknown).map(|it| it.words().0.to_owned());
+        match start(&Notification { notify: notify.clone(), event: event.clone(), cause }, job, processes) {
             Ok(pid) => self.pids.push(pid),
             Err(error) => tracing::warn!("[notify] cannot be told: {error}"),
         }
@@ -66,6 +75,9 @@ impl Hooks {
         let mut is_at_work = |pid: &u32| proc.stat(*pid).is_some_and(|stat| stat.state != b'Z');
         while self.pids.iter().any(&mut is_at_work) && Instant::now() < deadline && !gives_up() {
             std::thread::sleep(Duration::from_millis(10));
+        }
+        if self.pids.iter().any(is_at_work) {
+            tracing::warn!("[notify] is still at work, and is not waited for");
         }
     }
 }

@@ -8,7 +8,8 @@ use relume_protocol::event::FailureCause as Cause;
 
 use crate::supervisor::Exit;
 
-pub const TAIL_BYTES: usize = 8 << 10;
+/// A line with a tensor or a JSON object in it may be very long, and the traceback comes before it.
+pub const TAIL_BYTES: usize = 256 << 10;
 const MOST_LINES: usize = 20;
 const LINE_CHARS: usize = 300;
 
@@ -51,8 +52,7 @@ const SIGNS: [(Cause, &[&str]); 11] = [
 /// Of a line that was drawn anew after each `\r`, only its last state is kept.
 pub fn last_lines(tail: &[u8]) -> Vec<String> {
     let text = String::from_utf8_lossy(tail);
-    let lines = text.lines().skip(usize::from(tail.len() >= TAIL_BYTES && text.trim_end().contains('\n')));
-    let lines = lines.filter_map(|line| line.rsplit('\r').find(|state| !state.trim().is_empty()));
+    let lines = text.lines().filter_map(|line| line.rsplit('\r').find(|state| !state.trim().is_empty()));
     let lines = Vec::from_iter(lines.filter(|line| !line.starts_with("relume: ")));
     let kept = &lines[lines.len().saturating_sub(MOST_LINES)..];
     kept.iter().map(|line| line.trim_end().chars().take(LINE_CHARS).collect()).collect()
@@ -167,5 +167,12 @@ mod tests {
     #[test]
     fn a_progress_bar_is_one_line_and_relumes_own_lines_are_left_out() {
         assert_eq!(last_lines(b"10%\r20%\r\n\nrelume: attempt 1\nbad \xff"), ["20%", "bad \u{fffd}"]);
+    }
+
+    #[test]
+    fn a_long_line_is_cut_and_hides_none_before_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("before\n{}\nafter\n", "x".repeat(9000))).unwrap();
+        assert_eq!(last_lines(&tail_of(file.path(), 0)), ["before", &"x".repeat(LINE_CHARS), "after"]);
     }
 }

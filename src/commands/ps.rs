@@ -114,6 +114,7 @@ pub fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     let of = wanted.node.as_ref().map_or("any node".into(), |node| format!("a node {node}"));
     match at {
         _ if found.nodes > 0 => {}
+        Some(time) if time > Timestamp::now() => anyhow::bail!("{time:.0} is in the future"),
         Some(time) => anyhow::bail!(
             "history has no sample of {of} at {time:.0}; it is written every 60 samples, and its oldest part goes"
         ),
@@ -123,6 +124,9 @@ pub fn run(args: Args, out: &mut impl Write) -> anyhow::Result<()> {
     }
     if json {
         return Ok(out.write_all(&json_line(&found))?);
+    }
+    if let (Some(job), 0) = (&wanted.job, found.processes) {
+        narrate::say(format_args!("no process is of a job {job:?}; `relume status` lists the jobs"));
     }
     table(out, header(by), found.rows.iter().map(|row| cells(by, row)))?;
     let time = found

@@ -51,7 +51,11 @@ fn a_failing_python_jobs_hook_fires_once_and_only_its_owner_and_operators_see_it
     assert_eq!(scene.shell("cat c0/journal.sqlite* c0.log | grep -ac singular || true"), "0");
     site.command(&format!("report {id} --html report.html"));
     assert!(scene.read("report.html").contains("the &#60;secret&#62; matrix"));
-    assert!(site.command("report --since 1h").contains(&format!("fit ({id}) at ")));
+    let digest = site.command("report --since 1h");
+    assert!(
+        digest.contains(&format!("fit ({id}) at ")) && digest.contains("; the likely cause: "),
+        "{digest}"
+    );
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! What relume did over a stretch of time, or would have done.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use jiff::Timestamp;
 use relume_control::cluster::{Balance, Work};
-use relume_protocol::event::{Event, EventKind, FindingKind, Outcome, Reason, words};
+use relume_protocol::event::{Event, EventKind, FailureCause, FindingKind, Outcome, Reason, words};
 use relume_protocol::id::JobId;
 use serde::Serialize;
 
@@ -29,6 +29,13 @@ pub struct Digest {
     pub latest: VecDeque<Event>,
     /// The `job_finished` of the last 100 jobs that have failed. A sweep stands for its tasks.
     pub failed: VecDeque<Event>,
+    /// The likely cause of each of those, where one is known. A sweep's is that of its last task to fail.
+    pub failure_causes: BTreeMap<JobId, String>,
+    /// Of the latest attempt of each unfinished job.
+    #[serde(skip)]
+    noted: HashMap<JobId, FailureCause>,
+    #[serde(skip)]
+    sweeps: HashSet<JobId>,
     #[serde(skip)]
     work: HashMap<JobId, Work>,
     /// The kind of each open finding, and the name of each alert.
@@ -50,19 +57,13 @@ impl Digest {
         if let Some(about) = &event.about {
             self.balance.add(self.work.entry(about.job_id.clone()).or_default().apply(event));
         }
+        let job = event.about.as_ref().map(|about| &about.job_id);
         match &event.what {
-            EventKind::JobFinished { outcome, .. } => {
-                *self.jobs.entry(*outcome).or_default() += 1;
-                if *outcome == Outcome::Failed
-                    && event.about.as_ref().is_some_and(|it| it.job_id.whole().is_none())
-                {
-                    self.failed.push_back(event.clone());
-                    self.failed.drain(..self.failed.len().saturating_sub(FAILED));
-                }
-                if let Some(about) = &event.about {
-                    self.work.remove(&about.job_id);
-                }
+            EventKind::JobFinished { outcome, .. } => self.finish(event, *outcome),
+            EventKind::FailureNoted(failure) => {
+                self.noted.extend(job.map(|job| (job.clone(), failure.cause())))
             }
+            EventKind::AttemptStarted { .. } => drop(job.map(|job| self.noted.remove(job))),
             EventKind::FindingOpened(finding) => {
                 *self.findings.entry(finding.kind).or_default() += 1;
                 self.causes.insert(finding.id.to_string(), finding.kind.to_string());
@@ -88,6 +89,28 @@ impl Digest {
         self.latest.drain(..self.latest.len().saturating_sub(LATEST));
     }
 
+    fn finish(&mut self, event: &Event, outcome: Outcome) {
+        let Some(job) = event.about.as_ref().map(|about| &about.job_id) else { return };
+        self.work.remove(job);
+        if !self.sweeps.remove(job) {
+            *self.jobs.entry(outcome).or_default() += 1;
+        }
+        let cause =
+            self.noted.remove(job).filter(|&it| outcome == Outcome::Failed && it != FailureCause::Unknown);
+        if let Some((sweep, _)) = job.whole() {
+            self.noted.extend(cause.map(|cause| (sweep.clone(), cause)));
+            self.sweeps.insert(sweep);
+        } else if outcome == Outcome::Failed {
+            self.failure_causes.extend(cause.map(|cause| (job.clone(), cause.to_string())));
+            self.failed.insert(self.failed.partition_point(|it| it.time <= event.time), event.clone());
+            for about in
+                self.failed.drain(..self.failed.len().saturating_sub(FAILED)).filter_map(|it| it.about)
+            {
+                self.failure_causes.remove(&about.job_id);
+            }
+        }
+    }
+
     pub fn explanation(&self) -> Explanation {
         let title = format!("What relume did since {}", self.since.strftime("%Y-%m-%d %H:%M UTC"));
         let mut explanation = Explanation::new(Subject::Site, SITE, title);
@@ -95,7 +118,12 @@ impl Digest {
         for Event { time, what, about } in &self.failed {
             if let (EventKind::JobFinished { detail, .. }, Some(about)) = (what, about) {
                 let time = time.strftime("%Y-%m-%d %H:%M");
-                explanation.say("Failed", format!("{} ({}) at {time}: {detail}", about.job, about.job_id));
+                let cause =
+                    self.failure_causes.get(&about.job_id).and_then(|it| it.parse::<FailureCause>().ok());
+                let cause =
+                    cause.map_or_else(String::new, |it| format!("; the likely cause: {}", it.words().0));
+                explanation
+                    .say("Failed", format!("{} ({}) at {time}: {detail}{cause}", about.job, about.job_id));
             }
         }
         explanation.say("Findings", counted(&self.findings));

@@ -171,6 +171,7 @@ impl Writer {
     /// Writes what was pushed, under the day of `now`. What the disk does not take waits for the next flush.
     pub fn flush(&mut self, now: Timestamp) -> Result<(), HistoryError> {
         self.close_segment(now)?;
+        lock(&self.retention).remove_unfinished();
         while let Some(Encoded { name, tables, .. }) = self.unwritten.front() {
             let written = tables.iter().try_for_each(|(table, bytes)| {
                 let path = self.folder.join(table).join(name);

@@ -43,8 +43,14 @@ impl Retention {
         self.kept.push_back(Kept { segment, bytes, written });
     }
 
-    /// A crash leaves drafts, and the first tables of a segment whose samples will be written again.
-    fn remove_unfinished(&self) {
+    /// A crash leaves drafts, and the first tables of a segment whose samples will be written again. Those that another
+    /// thread is writing look the same, so every writer calls this before it writes, and only the first call acts.
+    ///
+    /// It is not done on opening: a second collector gets that far before it learns that the folder is in use.
+    pub fn remove_unfinished(&mut self) {
+        if std::mem::replace(&mut self.is_tidy, true) {
+            return;
+        }
         let whole: HashSet<&Path> = self.kept.iter().map(|kept| kept.segment.as_path()).collect();
         let list = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
         for day in TABLES.into_iter().flat_map(|table| list(self.folder.join(table))) {
@@ -66,16 +72,13 @@ impl Retention {
     }
 
     pub fn expire(&mut self, before: Timestamp) {
+        self.remove_unfinished();
         self.drop_while(|it| {
             it.kept.front().and_then(|oldest| oldest.written).is_some_and(|time| time < before)
         });
     }
 
     fn drop_while(&mut self, is_over: impl Fn(&Self) -> bool) {
-        // Not on opening: a second collector gets that far before it learns that the folder is in use.
-        if !std::mem::replace(&mut self.is_tidy, true) {
-            self.remove_unfinished();
-        }
         while is_over(self)
             && let Some(oldest) = self.kept.pop_front()
         {

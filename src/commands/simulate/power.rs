@@ -61,10 +61,14 @@ impl Args {
                 &serde_json::json!({"jobs": jobs, "too_large": too_large, "policies": scores}),
             ))?);
         }
-        writeln!(
-            out,
-            "{words}\nThe machine draws from {idle} to {full}; {too_large} jobs that no hour has room for are left out too.\n"
-        )?;
+        writeln!(out, "{words}\nThe machine draws from {idle} to {full}.")?;
+        if too_large > 0 {
+            writeln!(
+                out,
+                "No hour has room for {too_large} of these jobs, so only the others are replayed."
+            )?;
+        }
+        writeln!(out)?;
         let rows = scores.iter().map(|it| {
             let share = format!("{:.1}%", 100.0 * it.over_budget_share);
             [

@@ -87,5 +87,5 @@ fn a_job_is_not_requeued_away_from_the_only_node_with_its_feature() {
     assert_eq!(field(&scene, &job, "Restarts"), "0");
     scene.shell("scontrol update NodeName=n2 AvailableFeatures=fast ActiveFeatures=fast");
     scene.stdout(&migrate);
-    assert_eq!(field(&scene, &job, "NodeList"), "n2");
+    assert_eq!(site.api().event("attempt_started", 2)["node"], "n2");
 }
