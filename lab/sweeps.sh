@@ -116,7 +116,7 @@ hosts=()
 end_hosts() {
     kill -KILL "${hosts[@]}"
     stop
-    for group in /sys/fs/cgroup{,/blkio}/relume-bench-$$-*; do
+    for group in /sys/fs/cgroup{,/blkio}/relume-bench-"$$"-*; do
         while grep -qs . "$group/cgroup.procs"; do sleep 0.1; done
     done
 }

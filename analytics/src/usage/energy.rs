@@ -134,9 +134,9 @@ mod tests {
 
     #[test]
     fn jobs_idle_power_and_other_processes_add_up_to_the_nodes_energy() {
-        let job = |number, cpu_cores| Assessment {
+        let job = |number: u32, cpu_cores| Assessment {
             cpu_cores,
-            ..Assessment::of(JobSample::starting(JobId::new(1, number << 16), "j".into(), 1))
+            ..Assessment::of(JobSample::starting(JobId::new(1, u64::from(number) << 16), "j".into(), 1))
         };
         for (source, expected) in [
             (Some(EnergySource::Rapl), [730.0, 130.0, 100.0, 200.0, 300.0]),
