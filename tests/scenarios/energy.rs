@@ -32,6 +32,8 @@ fn two_jobs_and_the_idle_share_add_up_to_the_nodes_energy_through_counters_that_
     };
     let [variables] = crate::gpus::cards(&scene, ["cards"]);
     scene.write("cards/0/users", "");
+    // Without a counter, the unused card would add its power for as long as the test takes.
+    scene.write("cards/1/energy", "7");
     count(0);
     let variables = format!("{variables} RELUME_SYSFS={} ", scene.path("sys").display());
     let (_site, api) = up_with(&scene, &variables, "--slots 2 --idle-watts 20");
