@@ -254,7 +254,9 @@ fn a_rule_fires_and_a_job_migrates_once_and_every_panel_has_data() {
         );
     }
     for id in [&job, &finding] {
-        assert!(succeed(&mut scene.command("check-api", &[&site.api().0, id])).contains("/timeline/{id}"));
+        assert!(
+            succeed(&mut scene.command("check-api", &[&site.api().0, id, &job])).contains("/timeline/{id}")
+        );
     }
 
     hung.signal(rustix::process::Signal::TERM);

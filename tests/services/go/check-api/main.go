@@ -1,7 +1,7 @@
-// Checks a collector's OpenAPI document, and its answer to each GET in there against the document. ID fills in {id}.
-// Prints the paths that it has tried.
+// Checks a collector's OpenAPI document, and its answer to each GET in there against the document. ID fills in {id},
+// and JOB does where only a job will do. Prints the paths that it has tried.
 //
-//	check-api http://127.0.0.1:9470 ID
+//	check-api http://127.0.0.1:9470 ID JOB
 package main
 
 import (
@@ -38,8 +38,12 @@ func main() {
 		if item.Get == nil || strings.HasPrefix(path, "/journal") {
 			continue
 		}
+		id := os.Args[2]
+		if strings.HasPrefix(path, "/progress/") {
+			id = os.Args[3]
+		}
 		var answer any
-		must(0, json.Unmarshal(get(strings.ReplaceAll(path, "{id}", os.Args[2])), &answer))
+		must(0, json.Unmarshal(get(strings.ReplaceAll(path, "{id}", id)), &answer))
 		fmt.Println(path)
 		must(0, item.Get.Responses.Status(200).Value.Content.Get("application/json").Schema.Value.VisitJSON(answer))
 	}
