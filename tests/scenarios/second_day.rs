@@ -125,7 +125,7 @@ fn one_user_at_the_limits_keeps_no_other_from_submitting() {
         scene.write(&format!("{uid}.token"), &site.command(&format!("token --user {uid}")));
     }
     scene.write("a.toml", "command = ['true']");
-    scene.write("large.toml", &format!("command = ['true']\n# {}", "x".repeat(200_000)));
+    scene.write("large.toml", &format!("command = ['true', '{}']", "x".repeat(200_000)));
     let by = |uid: u32, args: &str| format!("{args} {CONFIG} --token-file {uid}.token");
     scene.stdout(&by(7, "submit large.toml"));
     assert!(scene.complaint(&by(7, "submit a.toml"), 1).contains("limit of 1 unfinished"));
